@@ -1,0 +1,53 @@
+"""What admission hands to the backend. The queue takes only a `Call`, so nothing uncounted reaches the model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+Tokenize = Callable[[str], list[int]]
+
+
+class Overlong(Exception):
+    """A text is too long to be worth counting to its end."""
+
+    def __init__(self, at_least: int) -> None:
+        self.at_least = at_least
+
+
+@dataclass(frozen=True)
+class Size:
+    """The tokens of one upstream call."""
+
+    largest: int  # its longest prompt
+    total: int  # as the shim bills it: the common prefix once, plus each prompt's remainder
+    shared: int  # that common prefix; 0 for one question
+    work: int  # its weight in the queue: unlike `total`, a question that is asked twice counts twice
+
+
+@dataclass(frozen=True, eq=False)
+class Prompts:
+    """A request's prompts with their token ids. Each prompt is the head followed by one tail."""
+
+    head: str
+    head_ids: Sequence[int]
+    tails: dict[str, Sequence[int]]
+
+    def tail_ids(self, prompt: str) -> Sequence[int] | None:
+        """The ids after the head, if `prompt` is one of ours character for character."""
+        return self.tails.get(prompt[len(self.head) :]) if prompt.startswith(self.head) else None
+
+    @cached_property
+    def head_json(self) -> bytes:
+        """The head's ids, each followed by a comma: written once, then relayed twice for every question."""
+        return "".join([f"{token}," for token in self.head_ids]).encode()
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One admitted request to a shim. Its body is kept in two parts so that a request's calls share one state."""
+
+    state_part: bytes
+    questions_part: bytes
+    question_ids: tuple[str, ...]
+    size: Size
+    prompts: Prompts | None  # None when each prompt was tokenized whole and its ids were not kept

@@ -1,0 +1,47 @@
+"""Someone waiting for a reply, and the three things that end a wait: a deadline, a hang-up, the seat's own limit."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+
+from seatgate.errors import Refusal
+
+POLL_SECONDS = 0.25  # nothing announces a hang-up, so a waiting request looks for one
+
+
+def caller_left() -> Refusal:
+    return Refusal("caller_left", "the connection was closed or half-closed; keep it open until the reply")
+
+
+@dataclass(eq=False)
+class Caller:
+    key: str
+    weight: float
+    deadline: float  # the caller's own, on the monotonic clock; infinite if it stated none
+    queue_deadline: float
+    gone: Callable[[], bool]
+    _wakeups: SimpleQueue[None] = field(default_factory=SimpleQueue)
+
+    def wake(self) -> None:
+        self._wakeups.put(None)
+
+    def check_deadline(self) -> None:
+        if time.monotonic() >= self.deadline:
+            raise Refusal("deadline_exceeded", "no answer within X-Request-Timeout; allow more time or retry later")
+
+    def check_present(self) -> None:
+        if self.gone():
+            raise caller_left()
+
+    def wait(self, done: Callable[[], bool], queued: Callable[[], bool]) -> None:
+        """Sleep until `done()`. Whoever makes it true calls `wake`."""
+        while not done():
+            self.check_deadline()
+            now = time.monotonic()
+            if now >= self.queue_deadline and queued():
+                raise Refusal("queue_timeout", "the seat is too busy to start this request in time; retry later")
+            try:
+                self._wakeups.get(timeout=max(0.0, min(POLL_SECONDS, self.deadline - now)))
+            except Empty:
+                self.check_present()

@@ -1,0 +1,90 @@
+"""The two ways to say no: `Refusal` to a caller, `SetupError` to an operator."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Outcome = Literal["finished", "refused", "failed", "timed_out", "abandoned"]
+Place = tuple[str | int, ...]  # a path into the request's JSON
+
+# A closed set, so a reason is safe in a log line or a metric label where a message is not.
+REASONS: dict[str, tuple[int, Outcome]] = {
+    "bad_request": (400, "refused"),
+    "authentication_error": (401, "refused"),
+    "permission_error": (403, "refused"),
+    "not_found": (404, "refused"),
+    "method_not_allowed": (405, "refused"),
+    "slow_sender": (408, "timed_out"),
+    "body_too_large": (413, "refused"),
+    "unsupported_encoding": (415, "refused"),
+    "expectation_failed": (417, "refused"),
+    "invalid_request": (422, "refused"),
+    "unsupported_input": (422, "refused"),
+    "max_tokens_exceeded": (422, "refused"),
+    "request_quota": (429, "refused"),
+    "token_quota": (429, "refused"),
+    "key_backlog": (429, "refused"),
+    "head_too_large": (431, "refused"),
+    "caller_left": (499, "abandoned"),
+    "internal_error": (500, "failed"),
+    "tokenizer_error": (502, "failed"),
+    "upstream_error": (502, "failed"),
+    "answer_withheld": (502, "failed"),
+    "no_replica": (503, "failed"),
+    "upstream_unavailable": (503, "failed"),
+    "seat_full": (503, "refused"),
+    "shutting_down": (503, "refused"),
+    "queue_timeout": (503, "timed_out"),
+    "tokenizer_timeout": (504, "timed_out"),
+    "upstream_timeout": (504, "timed_out"),
+    "deadline_exceeded": (504, "timed_out"),
+}
+
+
+class SetupError(Exception):
+    """Something an operator must fix. The message is one line that names the cause and the remedy."""
+
+
+@dataclass(eq=False)
+class Refusal(Exception):
+    """Any reply but an answer. The message may quote the caller, so it goes to the caller and nowhere else."""
+
+    reason: str
+    message: str
+    hint: str = ""  # added in `detail` only, where clients match on the exact `error` string
+    place: Place | None = None
+    retry_after: float = 1.0  # sent with 429 and 503
+    fields: dict[str, Any] = field(default_factory=dict)
+    extra_headers: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.message}: {self.hint}" if self.hint else self.message
+
+    @property
+    def status(self) -> int:
+        return REASONS[self.reason][0]
+
+    @property
+    def outcome(self) -> Outcome:
+        return REASONS[self.reason][1]
+
+    def body(self) -> dict[str, Any]:
+        """`error` and the counts serve judge clients; `detail` serves System One clients."""
+        detail: object = {"error_type": self.reason, "message": str(self)}
+        if self.place is not None:
+            detail = [{"loc": ["body", *self.place], "msg": str(self), "type": self.reason}]
+        return {"error": self.message, **self.fields, "detail": detail}
+
+    def headers(self) -> dict[str, str]:
+        if self.status not in (429, 503):
+            return self.extra_headers
+        return {
+            "Retry-After": str(math.ceil(self.retry_after)),
+            "retry-after-ms": str(math.ceil(self.retry_after * 1000)),
+            **self.extra_headers,
+        }
+
+
+def invalid(place: Place, problem: str, reason: str = "invalid_request") -> Refusal:
+    """A 422 whose message starts with the place, for clients that show the message alone."""
+    return Refusal(reason, f"{'.'.join(str(step)[:80] for step in place) or 'body'}: {problem}", place=place)
