@@ -1,0 +1,1 @@
+"""HTTP only: listening, framing, deadlines and the drain. Knows no model and no key."""

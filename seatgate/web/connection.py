@@ -1,0 +1,166 @@
+"""One client connection: read a request, hand it over, write the reply, each under its own deadline."""
+
+import io
+import select
+import socket
+import ssl
+import time
+from contextlib import suppress
+from functools import lru_cache
+from http.client import responses
+from http.server import BaseHTTPRequestHandler
+from typing import TYPE_CHECKING, Any
+from wsgiref.handlers import format_date_time
+
+from seatgate.errors import Refusal
+from seatgate.web import framing
+from seatgate.web.messages import Reply, Request, Reserve
+
+if TYPE_CHECKING:
+    from seatgate.web.server import Server
+
+IDLE_SECONDS = 60.0  # longer than the official SDK keeps a connection, so that the client closes first
+HEAD_SECONDS = 10.0
+BODY_SECONDS = 30.0
+WRITE_SECONDS = 30.0
+LINGER_SECONDS = 2.0
+LINGER_BYTES = 16 << 20
+_HANG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
+_date = lru_cache(maxsize=1)(format_date_time)
+
+
+def encode_reply(reply: Reply, *, closing: bool, head_only: bool = False) -> bytes:
+    extra = "".join([f"{name}: {value}\r\n" for name, value in reply.headers.items()])
+    head = (
+        f"HTTP/1.1 {reply.status} {responses.get(reply.status, 'Unknown')}\r\nDate: {_date(int(time.time()))}\r\n"
+        f"Content-Type: {reply.content_type}\r\nContent-Length: {len(reply.body)}\r\n"
+        f"Connection: {'close' if closing else 'keep-alive'}\r\n{extra}\r\n"
+    ).encode("latin-1")
+    return head if head_only else head + reply.body
+
+
+class _DeadlineReader(io.RawIOBase):
+    """A socket's own timeout starts anew with each byte, which a slow sender can stretch for ever."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._sock = sock
+        self._deadline = 0.0
+
+    def allow(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        self._sock.settimeout(left)
+        return self._sock.recv_into(buffer)
+
+
+class Connection(BaseHTTPRequestHandler):
+    server: "Server"
+    request: socket.socket
+    protocol_version = "HTTP/1.1"
+
+    def setup(self) -> None:
+        self._reader = _DeadlineReader(self.request)
+        self._stream = io.BufferedReader(self._reader)
+        self._unread = False  # whether bytes of the current request may still be on their way
+
+    def handle(self) -> None:
+        with suppress(OSError):  # the peer left, stayed silent or failed its handshake: nobody is there to tell
+            if self.request.family != socket.AF_UNIX:
+                self.request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if isinstance(self.request, ssl.SSLSocket):
+                self.request.settimeout(HEAD_SECONDS)
+                self.request.do_handshake()
+            self._reader.allow(HEAD_SECONDS)
+            while self._stream.peek(1) and self._serve_one():
+                self.server.mark_idle(self.request)
+                self._reader.allow(IDLE_SECONDS)
+            if self._unread:
+                self._linger()
+
+    def finish(self) -> None:
+        self._stream.close()
+
+    def _serve_one(self) -> bool:
+        """Answer one request, and say whether the connection may carry another."""
+        self._unread, self.command = True, ""
+        try:
+            request = self._read_request()
+        except Refusal as refusal:
+            reply = self.server.refuse(refusal)
+        else:
+            if not self.server.mark_busy(self.request):
+                return False
+            reply = self.server.respond(request)
+        # Bytes left unread would be taken for the next request.
+        closing = self._unread or self.close_connection or self.server.draining
+        self._send(encode_reply(reply, closing=closing, head_only=self.command == "HEAD"))
+        return not closing
+
+    def _read_request(self) -> Request:
+        self._reader.allow(HEAD_SECONDS)
+        try:
+            self.raw_requestline, fields = framing.read_head(self._stream)
+        except TimeoutError:
+            raise Refusal("slow_sender", f"the headers must arrive within {HEAD_SECONDS:g} s") from None
+        self.rfile = io.BytesIO(fields)
+        self.parse_request()
+        headers = framing.by_name(self.headers.raw_items())
+        length = framing.body_length(headers, self.request_version)
+        if headers.get("expect", "100-continue").lower() != "100-continue":
+            raise Refusal("expectation_failed", "the only Expect is 100-continue")
+        self._unread = length != 0
+        path, _, query = self.path.partition("?")
+        return Request(
+            self.command, path, query, headers, lambda *args: self._read_body(headers, length, *args), self._gone
+        )
+
+    def _read_body(self, headers: dict[str, str], length: int | None, limit: int, reserve: Reserve) -> bytes:
+        encoding = framing.content_encoding(headers)
+        framing.claim(length or 0, 0, limit, reserve)
+        self._reader.allow(BODY_SECONDS)
+        try:
+            if "expect" in headers and self.request_version == "HTTP/1.1":
+                self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
+            if length is None:
+                body = framing.read_chunked(self._stream, limit, reserve)
+            else:
+                body = framing.read_exactly(self._stream, length)
+        except TimeoutError:
+            raise Refusal("slow_sender", f"the body must arrive within {BODY_SECONDS:g} s") from None
+        except OSError:
+            raise Refusal("caller_left", "the connection broke before the body ended") from None
+        self._unread = False
+        return framing.decompress(body, encoding, limit, reserve) if encoding else body
+
+    def _send(self, data: bytes) -> None:
+        self.request.settimeout(WRITE_SECONDS)
+        self.request.sendall(data)
+
+    def _gone(self) -> bool:
+        if (descriptor := self.request.fileno()) < 0:
+            return True
+        poller = select.poll()
+        poller.register(descriptor, _HANG_UP)
+        return bool(poller.poll(0))
+
+    def _linger(self) -> None:
+        """Closing over unread bytes resets the connection, and the reset can destroy the reply on its way."""
+        self.server.mark_idle(self.request)
+        self.request.shutdown(socket.SHUT_WR)
+        self._reader.allow(LINGER_SECONDS)
+        left = LINGER_BYTES
+        while left > 0 and (discarded := self._stream.read1(1 << 16)):
+            left -= len(discarded)
+
+    def handle_expect_100(self) -> bool:
+        return True  # the go-ahead waits until a handler wants the body, which is after auth
+
+    def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
+        # `read_head` has ruled out every other complaint of `parse_request`.
+        raise Refusal("head_too_large", "send fewer than 100 headers")

@@ -1,0 +1,150 @@
+"""Where a request's head and body end, and what the body decodes to. Takes a stream; touches no socket.
+
+Whatever two HTTP programs might read differently is refused, not repaired.
+"""
+
+import re
+import sys
+import zlib
+from collections.abc import Iterable
+from io import BufferedIOBase
+from typing import Any
+
+from seatgate.errors import Refusal
+from seatgate.web.messages import Reserve
+
+MAX_HEAD_BYTES = 32 * 1024
+MAX_CHUNKS = 2**18
+MAX_FRAMES = 64
+_TOKEN = rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
+_REQUEST_LINE = re.compile(_TOKEN + rb" [!-~]+ HTTP/1\.[01]\r?\n")
+_FIELDS = re.compile(rb"(?:" + _TOKEN + rb":[\t -~\x80-\xff]*\r?\n)*")
+_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,8})(?:[ \t]*;[\t -~]*)?\r\n")
+_LENGTH = re.compile(r"[0-9]{1,18}")
+_SINGLE_FIELDS = ("authorization", "content-length", "host")
+
+_DECOMPRESSORS: dict[str, Any] = {"gzip": lambda: zlib.decompressobj(wbits=31)}
+_DECOMPRESSION_ERRORS: tuple[type[Exception], ...] = (zlib.error,)
+if sys.version_info >= (3, 14):
+    try:
+        from compression import zstd
+    except ImportError:  # an optional part of a Python build
+        pass
+    else:
+        _DECOMPRESSORS["zstd"] = zstd.ZstdDecompressor
+        _DECOMPRESSION_ERRORS += (zstd.ZstdError,)
+ENCODINGS = tuple(_DECOMPRESSORS)
+
+
+def _malformed(problem: str) -> Refusal:
+    return Refusal("bad_request", problem)
+
+
+def _too_large(limit: int) -> Refusal:
+    return Refusal("body_too_large", f"body over {limit >> 20} MiB", "send a shorter state or fewer questions")
+
+
+def read_head(stream: BufferedIOBase) -> tuple[bytes, bytes]:
+    """The request line and the header lines, both well formed."""
+    line = stream.readline(MAX_HEAD_BYTES)
+    if line in (b"\r\n", b"\n"):  # some clients end a body with a spare line
+        line = stream.readline(MAX_HEAD_BYTES)
+    if len(line) < MAX_HEAD_BYTES and not _REQUEST_LINE.fullmatch(line):
+        raise _malformed("the request line must read METHOD /path HTTP/1.1")
+    return line, _read_fields(stream, MAX_HEAD_BYTES - len(line))
+
+
+def _read_fields(stream: BufferedIOBase, room: int) -> bytes:
+    lines = []
+    while (line := stream.readline(room)) not in (b"\r\n", b"\n"):
+        room -= len(line)
+        if room <= 0:
+            raise Refusal("head_too_large", f"the request line and headers must fit {MAX_HEAD_BYTES >> 10} KiB")
+        if not line:
+            raise _malformed("the headers end without an empty line")
+        lines.append(line)
+    if not _FIELDS.fullmatch(block := b"".join(lines)):
+        raise _malformed("each header must be one line that reads Name: value")
+    return block
+
+
+def by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for written, value in pairs:
+        name = written.lower()
+        if name not in headers:
+            headers[name] = value.strip(" \t")
+        elif name in _SINGLE_FIELDS:
+            raise _malformed(f"send the {name} header once")
+        else:
+            headers[name] += ", " + value
+    return headers
+
+
+def body_length(headers: dict[str, str], version: str) -> int | None:
+    """The declared length, or None for a chunked body."""
+    if "transfer-encoding" in headers:
+        if "content-length" in headers:
+            raise _malformed("send either Content-Length or Transfer-Encoding, not both")
+        if headers["transfer-encoding"].lower() != "chunked" or version != "HTTP/1.1":
+            raise _malformed("the only Transfer-Encoding is chunked, in HTTP/1.1")
+        return None
+    if not _LENGTH.fullmatch(length := headers.get("content-length", "0")):
+        raise _malformed("Content-Length must be plain digits")
+    return int(length)
+
+
+def content_encoding(headers: dict[str, str]) -> str | None:
+    encoding = headers.get("content-encoding", "").lower().removeprefix("x-")
+    if encoding in ("", "identity"):
+        return None
+    if encoding in ENCODINGS:
+        return encoding
+    problem = f"Content-Encoding must be absent or one of: {', '.join(ENCODINGS)}"
+    if encoding == "zstd":
+        problem = "this Python has no zstd: pass compression=False to the SDK client, or run seatgate on Python 3.14"
+    raise Refusal("unsupported_encoding", problem, extra_headers={"Accept-Encoding": ", ".join(ENCODINGS)})
+
+
+def claim(size: int, already: int, limit: int, reserve: Reserve) -> None:
+    if already + size > limit:
+        raise _too_large(limit)
+    reserve(size)
+
+
+def read_exactly(stream: BufferedIOBase, length: int) -> bytes:
+    if len(data := stream.read(length)) < length:
+        raise _malformed("the body is shorter than its declared length")
+    return data
+
+
+def read_chunked(stream: BufferedIOBase, limit: int, reserve: Reserve) -> bytes:
+    body = bytearray()
+    for _ in range(MAX_CHUNKS):
+        if not (match := _CHUNK_SIZE.fullmatch(stream.readline(256))):
+            raise _malformed("a chunk must start with its size in hexadecimal, then CRLF")
+        if not (size := int(match[1], 16)):
+            _read_fields(stream, MAX_HEAD_BYTES)  # trailers, which nothing uses
+            return bytes(body)
+        claim(size, len(body), limit, reserve)
+        body += read_exactly(stream, size)
+        if stream.read(2) != b"\r\n":
+            raise _malformed("a chunk must end with CRLF")
+    raise _malformed(f"the body has over {MAX_CHUNKS} chunks; send larger ones")
+
+
+def decompress(data: bytes, encoding: str, limit: int, reserve: Reserve) -> bytes:
+    body = b""
+    for _ in range(MAX_FRAMES):
+        decompressor = _DECOMPRESSORS[encoding]()
+        try:
+            frame: bytes = decompressor.decompress(data, limit + 1 - len(body))
+        except _DECOMPRESSION_ERRORS:
+            break
+        claim(len(frame), len(body), limit, reserve)
+        body += frame
+        if not decompressor.eof:
+            break
+        if not (data := decompressor.unused_data):
+            return body
+    raise _malformed(f"the body is not whole {encoding} data in at most {MAX_FRAMES} frames; check Content-Encoding")

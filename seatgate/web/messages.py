@@ -1,0 +1,35 @@
+"""A request as a handler sees it, and the reply that it returns."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from seatgate.errors import Refusal
+
+Reserve = Callable[[int], None]  # told of bytes before they are kept, and may refuse them
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    query: str
+    headers: dict[str, str]  # by lower-case name
+    read_body: Callable[[int, Reserve], bytes]  # takes the limit; nothing is read until it is called
+    gone: Callable[[], bool]
+
+
+@dataclass
+class Reply:
+    status: int
+    body: bytes
+    content_type: str = "application/json"
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+def json_reply(value: object, status: int = 200) -> Reply:
+    return Reply(status, json.dumps(value).encode())
+
+
+def refusal_reply(refusal: Refusal) -> Reply:
+    return Reply(refusal.status, json.dumps(refusal.body()).encode(), headers=dict(refusal.headers()))
