@@ -1,0 +1,1 @@
+"""What the model will read, how many tokens that is, and whether it read them all."""

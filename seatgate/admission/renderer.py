@@ -1,0 +1,93 @@
+"""The vendor's own renderer, loaded from the shim's file, so that we count the very prompts that the shim sends."""
+
+import hashlib
+import json
+import sys
+import time
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from seatgate.config import Settings, read_text
+from seatgate.errors import SetupError
+
+_NAMES = ("Contract", "render_state")
+_STAND_IN = "<|seatgate_state|>"  # shaped like a marker, so no question can hold it
+
+
+class Unrenderable(Exception):
+    """The renderer refuses a question."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What the template puts around the state, up to the seam: the start of the first line after the state."""
+
+    before: str
+    after: str
+
+
+class Renderer:
+    def __init__(self, settings: Settings) -> None:
+        source = read_text(settings.shim_file, "the shim file (FRONT_SHIM_FILE)")
+        config_text = read_text(settings.serve_config, "the serve config (FRONT_SERVE_CONFIG)")
+        self._shim = _load(source, str(settings.shim_file))
+        try:
+            config = json.loads(config_text)
+            # Later shims find their neighbour files through `_config_dir`. Our environment is not the shim's.
+            located = config | {"_config_dir": str(settings.serve_config.absolute().parent)}
+            self._contract = self._shim.Contract(located, env={})
+            self.served_model: str = self._contract.model
+            self._compact = self._contract.state_compact
+            sample = self.prompt(_STAND_IN, {"type": "noul"})
+        except (Exception, SystemExit) as error:
+            raise SetupError(
+                f"the shim cannot use {settings.serve_config} ({_one_line(error)}); "
+                "point FRONT_SERVE_CONFIG at the file that the shim runs with, in the model's whole folder"
+            ) from None
+        before, found, rest = sample.partition(_STAND_IN)
+        self.frame = Frame(before, rest[: len(rest) - len(rest.lstrip("\n"))]) if found else None
+        self.file_date = time.strftime("%Y-%m-%d", time.gmtime(settings.shim_file.stat().st_mtime))
+        model_source = settings.model_source or self.served_model
+        fingerprint = hashlib.sha256(json.dumps([source, config]).encode()).hexdigest()
+        self.model = {
+            "name": settings.model_name or model_source.rpartition("/")[2],
+            "source": model_source,
+            "revision": settings.model_revision or f"sha256-{fingerprint[:32]}",
+        }
+
+    def state_text(self, state: object) -> str:
+        text: str = self._shim.render_state(state, self._compact)
+        return text
+
+    def prompt(self, state: str, question: Any) -> str:
+        try:
+            text: str = self._contract.question_prompt(state, question)[0]
+        except Exception as error:  # the shim too answers 422 to whatever a question raises
+            raise Unrenderable(str(error)[:300]) from None
+        return text
+
+    def tail(self, question: Any) -> str | None:
+        """A question's prompt from the seam on, or None if the template does not treat it as it treats the others."""
+        text = self.prompt(_STAND_IN, question)
+        if self.frame is None or not text.startswith(head := self.frame.before + _STAND_IN + self.frame.after):
+            return None
+        return None if _STAND_IN in (tail := text[len(head) :]) else tail
+
+
+def _load(source: str, path: str) -> ModuleType:
+    """Run the text that was fingerprinted, and write no bytecode into the model's folder."""
+    module = sys.modules["seatgate_vendor_shim"] = ModuleType("seatgate_vendor_shim")
+    module.__file__ = path
+    remedy = "point FRONT_SHIM_FILE at h2o_lightning_shim.py"
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        raise SetupError(f"cannot load the shim file {path} ({_one_line(error)}); {remedy}") from None
+    if missing := [name for name in _NAMES if not hasattr(module, name)]:
+        raise SetupError(f"the shim file {path} lacks {', '.join(missing)}; {remedy}")
+    return module
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())

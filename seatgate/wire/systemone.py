@@ -1,0 +1,75 @@
+"""System One requests, and the checks that every kind of request shares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from seatgate.errors import Place, invalid
+from seatgate.wire.decode import find, levels
+from seatgate.wire.images import IMAGE_FIELDS, is_image
+from seatgate.wire.markers import refuse_markers
+
+MAX_QUESTIONS = 1024
+MAX_INSTRUCTION_VALUES = 100_000  # structured instructions are rendered indented, at a cost of values x depth
+EFFORT_TIERS = ("fast", "balanced", "thorough")
+UNCOUNTABLE_FIELDS = (*IMAGE_FIELDS, "assets", "_parts", "kwargs")
+
+Json = dict[str, Any]
+Compose = Callable[[list[Json], Json, float], Json]  # (the shim's replies, the model, seconds taken) -> our reply
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A valid request of any shape, as the calls that it takes."""
+
+    state: object
+    calls: list[Json]  # each call's questions by id
+    forwarded: Json  # what else the shim is sent
+    place_of: Callable[[int, str], Place]  # where a call's question stands in the caller's body
+    compose: Compose
+
+
+def read_systemone(body: Json) -> Ask:
+    state = read_state(body)
+    questions = body.get("questions")
+    if not isinstance(questions, dict) or not questions:
+        raise invalid(("questions",), "must be an object with at least one question")
+    if len(questions) > MAX_QUESTIONS:
+        raise invalid(("questions",), f"{len(questions)} is over the limit of {MAX_QUESTIONS}; split the request")
+    values = 0
+    for name, question in questions.items():  # the renderer checks the rest
+        if not isinstance(question, dict):
+            raise invalid(("questions", name), "must be an object with type, instructions and criteria")
+        if question.get("type") == "box":
+            problem = "a box question needs an image, which cannot be counted; ask a choice, noul or score"
+            raise invalid(("questions", name, "type"), problem, "unsupported_input")
+        refuse_markers(question, ("questions", name))
+        if not isinstance(instructions := question.get("instructions", ""), str):
+            values += sum(count for _, count in levels(instructions))
+    if values > MAX_INSTRUCTION_VALUES:
+        raise invalid(("questions",), f"instructions hold over {MAX_INSTRUCTION_VALUES} JSON values; send strings")
+    return Ask(state, [questions], _forwarded(body), lambda _, name: ("questions", name), lambda got, *_: got[0])
+
+
+def read_state(body: Json) -> object:
+    """The state, from a body that holds nothing that the model would read uncounted or that we would skip."""
+    for name in UNCOUNTABLE_FIELDS:
+        if (value := body.get(name)) is not None and not (value == [] and name in IMAGE_FIELDS):
+            raise invalid((name,), "this seat reads only text that it can count; remove the field", "unsupported_input")
+    if body.get("orderings") not in (None, "none"):
+        raise invalid(("orderings",), "only 'none' is served; ask in each order and combine the answers yourself")
+    if (state := body.get("state")) is None:
+        raise invalid(("state",), "is missing or null; send the record as a string, object or array")
+    if (inner := find(state, is_image)) is not None:
+        raise invalid(("state", *inner), "an image cannot be counted; remove or describe it", "unsupported_input")
+    return state
+
+
+def _forwarded(body: Json) -> Json:
+    forwarded = {name: body[name] for name in ("effort", "attention_mode") if body.get(name) is not None}
+    effort = forwarded.get("effort", {})
+    if (effort.get("tier") if isinstance(effort, dict) else effort) not in (None, *EFFORT_TIERS):
+        raise invalid(("effort",), f"must be one of {', '.join(EFFORT_TIERS)}")
+    if not isinstance(forwarded.get("attention_mode", ""), str):
+        raise invalid(("attention_mode",), "must be the name of a mode")
+    return forwarded
