@@ -1,0 +1,1 @@
+"""The shims and vLLMs: reaching them, knowing their health, and sharing them fairly."""

@@ -1,0 +1,50 @@
+"""Start-time fair queueing. No lock, clock or socket: its owner supplies those.
+
+Each key has a line, and a count of the cost that it was served, over its weight. The waiting key with the lowest count
+goes next. A key that returns from idleness starts at the count of the latest dispatch, so idling earns nothing.
+"""
+
+from collections import deque
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+
+
+class FairQueue(Generic[Item]):
+    def __init__(self) -> None:
+        self._lines: dict[str, deque[Item]] = {}
+        self._served: dict[str, float] = {}
+        self._latest = 0.0
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def push(self, key: str, item: Item, *, first: bool = False) -> None:
+        if not self._lines:  # nobody was kept waiting, so nobody owes anything
+            self._served.clear()
+        if key not in self._lines:
+            self._lines[key] = deque()
+            self._served[key] = max(self._served.get(key, 0.0), self._latest)
+        self._lines[key].insert(0 if first else len(self._lines[key]), item)
+        self._length += 1
+
+    def heads(self) -> list[Item]:
+        """The first item of each line, the most deserving first. In a tie the shorter line wins."""
+        keys = sorted(self._lines, key=lambda key: (self._served[key], len(self._lines[key])))
+        return [self._lines[key][0] for key in keys]
+
+    def serve(self, key: str, cost_over_weight: float) -> None:
+        """Take the head of a key's line, and count its cost."""
+        self._latest = max(self._latest, self._served[key])
+        self._served[key] += cost_over_weight
+        self.remove(key, self._lines[key][0])
+
+    def remove(self, key: str, item: Item) -> None:
+        self._lines[key].remove(item)
+        self._length -= 1
+        if not self._lines[key]:
+            del self._lines[key]
+
+    def depths(self) -> dict[str, int]:
+        return {key: len(line) for key, line in self._lines.items()}

@@ -1,0 +1,147 @@
+"""All replicas: probing them in the background, knowing which are in service, and the cap that they leave."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from seatgate.admitted import Overlong
+from seatgate.backend.client import TimedOut, TransportError, Unreachable
+from seatgate.backend.health import Health, Report, agree
+from seatgate.backend.replica import TRIAL, Replica, Unfit, make_report
+from seatgate.config import Settings
+from seatgate.errors import Refusal
+from seatgate.record import Notify
+
+PROBE_INTERVAL_SECONDS = 1.0
+TOKENIZE_SECONDS = 30.0
+MIN_TOKENIZE_SECONDS = 2.0  # or a caller could use short deadlines to pile unwatched work on the tokenizer
+TRIAL_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The fleet at one moment. It is replaced whole, so reading it needs no lock."""
+
+    serving: tuple[Replica, ...]
+    cap: int
+    report: Report | None  # of a replica that is like all in service
+
+
+def no_replica() -> Refusal:
+    return Refusal("no_replica", "no replica is in service; retry later, or see /health for the cause", retry_after=2)
+
+
+class Fleet:
+    def __init__(self, settings: Settings, model: str, joiner: str, notify: Notify) -> None:
+        self.replicas = tuple(Replica(pair, model) for pair in settings.replicas)
+        self.standing = Standing((), settings.cap, None)
+        self.on_change: Callable[[], None] = lambda: None
+        self._settings, self._joiner, self._notify = settings, joiner, notify
+        self._lock = threading.Lock()
+        self._unprobed = set(self.replicas)
+        self._troubles: dict[Replica, str | None] = {}
+        self._probed_once = threading.Event()
+        self._stopped = threading.Event()
+        self._rotation = itertools.count()
+
+    def start(self, patience: float) -> None:
+        """Begin probing. Waits up to `patience` for the first results, so that a restart refuses nobody."""
+        for replica in self.replicas:
+            threading.Thread(target=self._watch, args=(replica,), name=f"probe-{replica.name}", daemon=True).start()
+        self._probed_once.wait(patience)
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def ready(self) -> Standing:
+        standing = self.standing
+        if not standing.serving:
+            raise no_replica()
+        return standing
+
+    def tokenize(self, text: str, deadline: float = float("inf")) -> list[int]:
+        """Through any replica in service: they all give the same ids."""
+        seconds = min(TOKENIZE_SECONDS, self._settings.upstream_seconds)
+        seconds = min(seconds, max(MIN_TOKENIZE_SECONDS, deadline - time.monotonic()))
+        serving, first = self.ready().serving, next(self._rotation)
+        for offset in range(len(serving)):
+            replica = serving[(first + offset) % len(serving)]
+            try:
+                return replica.tokenize(text, seconds)
+            except TimedOut:
+                reason = "deadline_exceeded" if time.monotonic() >= deadline else "tokenizer_timeout"
+                raise Refusal(reason, "vLLM did not count the tokens in time; retry later") from None
+            except TransportError as error:
+                problem = f"vLLM {error}"
+                if isinstance(error, Unreachable):
+                    with self.changing(replica) as health:
+                        health.unreachable(problem)
+        raise Refusal("tokenizer_error", f"admission: {problem}, and nothing passes uncounted; retry, or see /health")
+
+    @contextmanager
+    def changing(self, replica: Replica) -> Iterator[Health]:
+        """Edit a replica's health, then act on the result."""
+        with self._lock:
+            yield replica.health
+            if self._unprobed:  # which replicas agree must not depend on which answered first
+                return
+            self._settle_locked()
+            troubles = {each: each.health.trouble for each in self.replicas}
+            news = {each: trouble for each, trouble in troubles.items() if trouble != self._troubles.get(each, "")}
+            self._troubles = troubles
+        self._probed_once.set()
+        for each, trouble in news.items():
+            level, event = ("error", "replica_down") if trouble else ("info", "replica_up")
+            self._notify(level, event, {"replica": each.name, "trouble": trouble})
+        if news:
+            self.on_change()
+
+    def _settle_locked(self) -> None:
+        healths = [replica.health for replica in self.replicas]
+        reference = agree(healths, self.standing.report)
+        alike = [health.report for health in healths if health.report and not health.unlike]
+        cap = min([self._settings.cap, *(report.room for report in alike if report.room)])
+        serving = tuple(replica for replica in self.replicas if not replica.health.trouble)
+        self.standing = Standing(serving, cap, serving[0].health.report if serving else reference)
+
+    def _watch(self, replica: Replica) -> None:
+        while True:
+            started = time.monotonic()
+            self._probe(replica)
+            if (due := replica.health.trial_at) is not None and started >= due and not replica.health.down:
+                self._try_a_call(replica)
+            if self._stopped.wait(max(0.1, started + PROBE_INTERVAL_SECONDS - time.monotonic())):
+                return
+
+    def _probe(self, replica: Replica) -> None:
+        half, last = "vLLM", replica.health.report
+        try:
+            context = replica.probe_vllm()
+            if last is None or replica.health.down or replica.health.misses:  # only a restart changes a tokenizer
+                ids, joiner_id = replica.probe_tokenizer(self._joiner)
+            else:
+                ids, joiner_id = last.sample_ids, last.joiner_id
+            half = "the shim"
+            outcome: Report | Exception = make_report(*replica.probe_shim(), context, ids, joiner_id)
+        except (TransportError, Unfit, Overlong) as error:
+            outcome = error
+        with self.changing(replica) as health:
+            self._unprobed.discard(replica)
+            if isinstance(outcome, Report):
+                health.probed(outcome)
+            elif isinstance(outcome, Unreachable) and isinstance(outcome.__cause__, ConnectionRefusedError):
+                health.unreachable(f"{half} {outcome}")
+            else:
+                health.missed(f"{half} {outcome}")
+
+    def _try_a_call(self, replica: Replica) -> None:
+        """Our own tiny call, so that no caller's request is risked and an idle seat recovers too."""
+        try:
+            succeeded = bool(replica.ask(TRIAL.encode(), min(TRIAL_SECONDS, self._settings.upstream_seconds)))
+        except (TransportError, Refusal):
+            succeeded = False
+        with self.changing(replica) as health:
+            health.trial_ended(succeeded, time.monotonic())

@@ -1,0 +1,233 @@
+"""Running admitted calls: queue them, send them from worker threads, and share those that are identical.
+
+A call is a `Job`, apart from the requests that wait for it. The shim never cancels, so a job that was sent holds its
+place until the shim answers, whoever has left meanwhile; a job that was not is dropped when its last caller leaves.
+"""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from queue import SimpleQueue
+from typing import Any, Protocol
+
+from seatgate.admitted import Call, Prompts
+from seatgate.backend.client import Response, TimedOut, TransportError, Unreachable
+from seatgate.backend.fleet import Fleet, no_replica
+from seatgate.backend.replica import Replica
+from seatgate.backend.schedule import Pin, Schedule
+from seatgate.caller import Caller, caller_left
+from seatgate.config import Settings
+from seatgate.errors import Refusal
+
+
+class Wallet(Protocol):
+    def spend(self, tokens: int) -> None: ...
+    def refund(self, tokens: int) -> None: ...
+
+
+@dataclass(eq=False)
+class Job:
+    call: Call
+    key: str
+    weight: float
+    tokens: int
+    state_hash: int
+    pin: Pin
+    payer: Wallet
+    tickets: set["Ticket"] = field(default_factory=set)
+    waited: bool = False
+    replica: str | None = None
+    started: float | None = None
+    result: Response | Refusal | None = None
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One request's jobs, in the order of its calls."""
+
+    caller: Caller
+    jobs: list[Job]
+    joined: int  # how many of them it did not pay for
+    submitted: float
+    refusal: Refusal | None = None  # of the first job that failed
+
+    def replies(self) -> list[dict[str, Any]]:
+        """Wait for every reply, or raise the first refusal."""
+        self.caller.wait(self._settled, lambda: any(job.started is None for job in self.jobs))
+        if self.refusal:
+            raise replace(self.refusal)  # a copy, since other threads may raise it too
+        return [job.result.json() for job in self.jobs if isinstance(job.result, Response)]
+
+    def _settled(self) -> bool:
+        return self.refusal is not None or all(isinstance(job.result, Response) for job in self.jobs)
+
+
+def _identity(key: str, call: Call) -> tuple[str, bytes, bytes]:
+    return key, call.state_part, call.questions_part
+
+
+class Pool:
+    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+        self._fleet, self._seconds = fleet, settings.upstream_seconds
+        self._replicas = {replica.name: replica for replica in fleet.replicas}
+        self._schedule: Schedule[Job] = Schedule(
+            list(self._replicas), settings.max_calls, settings.max_tokens_in_flight
+        )
+        self._lock = threading.Lock()
+        self._jobs: dict[tuple[str, bytes, bytes], Job] = {}
+        self._running: set[Job] = set()
+        self._granted: SimpleQueue[Job] = SimpleQueue()
+        self._workers = self._peak_queue = 0
+        fleet.on_change = self._dispatch
+
+    @contextmanager
+    def submit(self, calls: list[Call], caller: Caller, wallet: Wallet) -> Iterator[Ticket]:
+        """Pay for the calls and queue them, all or none. Leaving the block gives up whatever is still unsent."""
+        identities, submitted = [_identity(caller.key, call) for call in calls], time.monotonic()
+        with self._lock:
+            fresh = {each: call for each, call in zip(identities, calls, strict=True) if each not in self._jobs}
+            wallet.spend(sum(call.size.total for call in fresh.values()))
+            pin = next((self._jobs[each].pin for each in identities if each in self._jobs), Pin())
+            for each, call in fresh.items():
+                job = Job(call, caller.key, caller.weight, call.size.work, hash(call.state_part), pin, wallet)
+                self._jobs[each] = job
+                self._schedule.add(job)
+            ticket = Ticket(caller, [self._jobs[each] for each in identities], len(calls) - len(fresh), submitted)
+            for job in ticket.jobs:
+                job.tickets.add(ticket)
+            self._dispatch_locked()
+            for job in ticket.jobs:
+                job.waited |= job.started is None
+        try:
+            yield ticket
+        finally:
+            with self._lock:
+                self._withdraw_locked(ticket)
+                self._dispatch_locked()
+
+    def prompts_in_flight(self) -> set[Prompts]:
+        with self._lock:
+            return {job.call.prompts for job in self._running if job.call.prompts}
+
+    def abort(self) -> None:
+        """Answer every waiting request now, because the process is about to end."""
+        refusal = Refusal("shutting_down", "the gateway stopped before this request finished; send it again")
+        with self._lock:
+            for job in list(self._jobs.values()):
+                self._finish_locked(job, refusal)
+
+    def snapshot(self, *, reset_peaks: bool = False) -> dict[str, Any]:
+        with self._lock:
+            now, schedule = time.monotonic(), self._schedule
+            snapshot = {
+                "clock": now,
+                "queued": len(schedule.queue),
+                "queued_by_key": schedule.queue.depths(),
+                "queued_tokens": schedule.queued_tokens,
+                "peak_queue": self._peak_queue,
+                "busy_seconds": schedule.whole.busy_seconds(now),
+                "replicas": {
+                    name: {
+                        "trouble": self._replicas[name].health.trouble,
+                        "calls": load.calls,
+                        "tokens": load.tokens,
+                        "peak_calls": load.peak_calls,
+                        "busy_seconds": load.busy_seconds(now),
+                    }
+                    for name, load in schedule.loads.items()
+                },
+            }
+            if reset_peaks:
+                self._peak_queue = len(schedule.queue)
+                for load in schedule.loads.values():
+                    load.peak_calls = load.calls
+            return snapshot
+
+    def _dispatch(self) -> None:
+        with self._lock:
+            self._dispatch_locked()
+
+    def _dispatch_locked(self) -> None:
+        """Runs after each arrival, release, departure and change of health."""
+        schedule = self._schedule
+        if not schedule.queue:
+            return
+        serving, now = [replica.name for replica in self._fleet.standing.serving], time.monotonic()
+        if not serving:
+            for job in [job for job in self._jobs.values() if job.started is None]:
+                self._finish_locked(job, no_replica())
+        for job, replica in schedule.grants(serving, now):
+            job.replica, job.started = replica, now
+            self._running.add(job)
+            self._granted.put(job)
+        while self._workers < len(self._running):
+            threading.Thread(target=self._work, name="call", daemon=True).start()
+            self._workers += 1
+        self._peak_queue = max(self._peak_queue, len(schedule.queue))
+
+    def _withdraw_locked(self, ticket: Ticket) -> None:
+        for job in ticket.jobs:
+            job.tickets.discard(ticket)
+            if not job.tickets and job.started is None:
+                self._finish_locked(job, caller_left())
+
+    def _finish_locked(self, job: Job, result: Response | Refusal) -> None:
+        if job.result is not None:
+            return
+        del self._jobs[_identity(job.key, job.call)]
+        job.result = result
+        if job.started is None:
+            self._schedule.remove(job)
+            job.payer.refund(job.call.size.total)
+        for ticket in list(job.tickets):
+            if isinstance(result, Refusal):  # the request has failed, so its other calls need not be sent
+                ticket.refusal = ticket.refusal or result
+                self._withdraw_locked(ticket)
+            ticket.caller.wake()
+
+    def _work(self) -> None:
+        while True:
+            self._run(self._granted.get())
+
+    def _run(self, job: Job) -> None:
+        assert job.replica is not None
+        left = self._all_departed(job) if job.waited else None
+        result = self._send(job, self._replicas[job.replica]) if left is None else None
+        with self._lock:
+            self._running.remove(job)
+            self._schedule.release(job, job.replica, time.monotonic())
+            if result is not None:
+                self._finish_locked(job, result)
+            elif job.result is None:  # nothing was delivered, so it is a waiting job again
+                job.replica, job.started, job.waited = None, None, True
+                self._schedule.add(job, first=True)
+                if job.tickets <= (left or set()):
+                    self._finish_locked(job, caller_left())
+            self._dispatch_locked()
+
+    def _all_departed(self, job: Job) -> set[Ticket] | None:
+        """The job's tickets, if every one's caller has hung up since it last looked."""
+        with self._lock:
+            tickets = set(job.tickets)
+        return tickets if all(ticket.caller.gone() for ticket in tickets) else None
+
+    def _send(self, job: Job, replica: Replica) -> Response | Refusal | None:
+        """None if no connection could be made: only then may the call go elsewhere."""
+        try:
+            response = replica.ask(job.call.state_part + job.call.questions_part, self._seconds)
+        except Unreachable as error:
+            with self._fleet.changing(replica) as health:
+                health.unreachable(f"the shim {error}")
+            return None
+        except TimedOut:
+            with self._fleet.changing(replica) as health:
+                health.call_timed_out(time.monotonic())
+            return Refusal("upstream_timeout", f"replica {replica.name} did not answer in {self._seconds:g} s")
+        except TransportError as error:
+            return Refusal("upstream_error", f"the shim of replica {replica.name} {error}; retry, or see /health")
+        except Refusal as refusal:
+            return replace(refusal)  # without its traceback, which would keep the job alive in a cycle
+        replica.health.call_answered()
+        return response
