@@ -1,0 +1,1 @@
+"""Logs, figures and the page. Reads records and snapshots; decides nothing."""

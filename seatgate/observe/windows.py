@@ -1,0 +1,65 @@
+"""The last 15 minutes, a second at a time. The caller rolls them by the clock, also when nothing happens."""
+
+from collections import Counter, deque
+from itertools import islice
+from typing import Any
+
+from seatgate.observe.tally import percentile
+from seatgate.record import Record
+
+KEPT_WINDOWS = 900
+
+
+class Windows:
+    def __init__(self) -> None:
+        self._closed: deque[dict[str, Any]] = deque(maxlen=KEPT_WINDOWS)
+        self._opening: dict[str, Any] | None = None  # the snapshot that the open window began with
+        self._reset()
+
+    def _reset(self) -> None:
+        self._outcomes: Counter[str] = Counter()
+        self._latencies: list[float] = []
+        self._tokens = 0
+
+    def add(self, record: Record, tokens: int) -> None:
+        self._outcomes[record.outcome] += 1
+        self._tokens += tokens
+        if record.outcome == "finished":
+            self._latencies.append(record.total_ms)
+
+    def roll(self, snapshot: dict[str, Any], now: float) -> None:
+        """Close the open window at `snapshot`. A late roll makes one longer window; none is invented."""
+        opening, self._opening = self._opening, snapshot
+        if opening is None:
+            return
+        seconds, ordered = snapshot["clock"] - opening["clock"], sorted(self._latencies)
+
+        def use(before: dict[str, Any], after: dict[str, Any]) -> dict[str, float]:
+            busy = after["busy_seconds"] - before["busy_seconds"]
+            return {"busy_seconds": round(busy, 4), "idle_seconds": round(max(0.0, seconds - busy), 4)}
+
+        replicas = {
+            name: use(opening["replicas"][name], replica)
+            | {
+                "peak_in_flight": replica["peak_calls"],
+                "peak_queue": None if replica["trouble"] else snapshot["peak_queue"],
+            }
+            for name, replica in snapshot["replicas"].items()
+        }
+        self._closed.append(
+            {
+                "end": round(now, 3),
+                "seconds": round(seconds, 4),
+                **use(opening, snapshot),
+                "outcomes": dict(self._outcomes),
+                "tokens": self._tokens,
+                "p50_ms": percentile(ordered, 50),
+                "p95_ms": percentile(ordered, 95),
+                "peak_queue": snapshot["peak_queue"],
+                "replicas": replicas,
+            }
+        )
+        self._reset()
+
+    def latest(self, count: int) -> list[dict[str, Any]]:
+        return list(islice(self._closed, max(0, len(self._closed) - count), None))
