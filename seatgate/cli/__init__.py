@@ -1,0 +1,1 @@
+"""The commands. The only place where the parts are put together."""

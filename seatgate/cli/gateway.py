@@ -1,0 +1,112 @@
+"""A running gateway: the seat with its listeners and threads, started and stopped in the order that loses nothing."""
+
+import socket
+import ssl
+import threading
+from functools import partial
+
+from seatgate import __version__, routes
+from seatgate.backend import relay
+from seatgate.config import Settings
+from seatgate.errors import Refusal, SetupError
+from seatgate.observe.log import Log
+from seatgate.seat import Seat
+from seatgate.web.messages import Reply, Request, refusal_reply
+from seatgate.web.server import Server, listen
+
+FIRST_PROBE_SECONDS = 3.0
+SPARE_CONNECTIONS = 512  # beyond the requests that the seat holds: for idle clients, probes and scrapes
+RELAY_CONNECTIONS = 2048  # a shim keeps one for each of its threads
+
+
+def load_tls(settings: Settings) -> ssl.SSLContext | None:
+    if settings.tls_cert is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")  # never prompt
+    except OSError as error:
+        raise SetupError(
+            f"cannot load the TLS certificate {settings.tls_cert} with its key ({error.strerror}); "
+            "both must be readable PEM files that belong together, the key without a passphrase"
+        ) from None
+    return context
+
+
+def relay_server(token_relay: relay.Relay, listener: socket.socket) -> Server:
+    """A server of its own, so that callers' connections cannot starve it and it can outlive their drain."""
+
+    def respond(request: Request) -> Reply:
+        try:
+            body = request.read_body(relay.MAX_BODY_BYTES, lambda _: None)
+        except Refusal as refusal:
+            return refusal_reply(refusal)
+        target = f"{request.path}?{request.query}" if request.query else request.path
+        status, content_type, reply = token_relay.answer(request.method, target, request.headers, body)
+        return Reply(status, reply, content_type)
+
+    return Server(listener, respond, max_connections=RELAY_CONNECTIONS)
+
+
+class Gateway:
+    def __init__(self, settings: Settings, listener: socket.socket | None = None, log_descriptor: int = 2) -> None:
+        """Raises SetupError for whatever would keep it from serving."""
+        self._log = Log(log_descriptor)
+        self.seat = seat = Seat(settings, self._log)
+        tls = load_tls(settings)
+        self._relays = [
+            relay_server(token_relay, listen("127.0.0.1", pair.relay_port or 0))
+            for pair, token_relay in seat.relays.items()
+        ]
+        self.server = Server(
+            listener or listen(settings.bind, settings.port),
+            partial(routes.respond, seat),
+            partial(routes.refuse, seat),
+            max_connections=settings.max_requests + SPARE_CONNECTIONS,
+            tls=tls,
+        )
+        self._stopped = threading.Event()
+
+    @property
+    def url(self) -> str:
+        address = self.server.socket.getsockname()
+        if not isinstance(address, tuple):
+            return f"unix:{address!s}"
+        host, port = address[:2]
+        return f"{'https' if self.server.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+    def start(self) -> None:
+        self._log.start()
+        for server in self._relays:  # first, because a shim's first health check runs through its relay
+            server.start()
+        self.seat.observer.roll_window()
+        threading.Thread(target=self._tick, name="tick", daemon=True).start()
+        self.seat.fleet.start(FIRST_PROBE_SECONDS)
+        self.server.start()
+        self.seat.observer.notify("info", "listening", {"url": self.url, "version": __version__})
+
+    def reload(self) -> None:
+        self.seat.reload_keys(force=True)
+        try:
+            self.server.tls = load_tls(self.seat.settings)
+        except SetupError as error:
+            self.seat.observer.notify("error", "tls_not_reloaded", {"message": str(error)})
+
+    def stop(self) -> None:
+        self.server.stop_accepting()
+        self.seat.observer.notify("info", "draining", {"connections": self.server.connections})
+        if not (drained := self.server.drain(self.seat.settings.drain_seconds)):
+            self.seat.pool.abort()
+            self.server.drain(2.0, idle_grace=0)
+        self._stopped.set()
+        self.seat.fleet.stop()
+        for server in self._relays:
+            server.stop_accepting()
+            server.drain(1.0, idle_grace=0)
+        self.seat.observer.notify("info", "stopped", {"drained": drained})
+        self._log.close()
+
+    def _tick(self) -> None:
+        while not self._stopped.wait(1.0):
+            self.seat.observer.roll_window()
+            self.seat.reload_keys()

@@ -1,0 +1,158 @@
+"""The path of one request: authenticated, validated, counted, charged, queued, forwarded, verified and recorded.
+
+`handle` is the first and the last step, which every route shares. `decide` is the steps between.
+"""
+
+import math
+import random
+import re
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePath
+
+from seatgate.access.keyfile import Key
+from seatgate.access.quota import Charge
+from seatgate.admission.count import Counter
+from seatgate.admission.verdict import Verdict, reported_tokens, verify
+from seatgate.admitted import Call
+from seatgate.backend.pool import Ticket
+from seatgate.caller import Caller
+from seatgate.errors import Refusal
+from seatgate.record import Record, milliseconds
+from seatgate.seat import Seat
+from seatgate.web.messages import Reply, Request, Reserve, json_reply, refusal_reply
+from seatgate.wire.decode import MAX_BODY_BYTES, decode_body
+from seatgate.wire.markers import escape_markers
+from seatgate.wire.systemone import Ask, Compose, Json
+
+_REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+_SECONDS = re.compile(r"[0-9]{1,9}(\.[0-9]{1,20})?")
+
+
+@dataclass
+class Visit:
+    """One request, as a route's handler gets it."""
+
+    seat: Seat
+    request: Request
+    record: Record
+    key: Key | None = None
+
+    def authorize(self, scope: str | None) -> None:
+        """Any valid key passes a scope of None."""
+        self.key = self.seat.keyring.authenticate(self.request.headers.get("authorization", ""), time.time())
+        self.record.key = self.key.name
+        if scope and scope not in self.key.scopes:
+            raise Refusal("permission_error", f"key {self.key.name} lacks the {scope} scope; use a key that has it")
+
+
+def handle(seat: Seat, request_id: str, serve: Callable[[Record], Reply], *, routine: bool = False) -> Reply:
+    """Whatever `serve` does, one reply leaves and one record is published. A routine success is not worth a record."""
+    started = time.monotonic()
+    record = Record(request_id if _REQUEST_ID.fullmatch(request_id) else f"req_{random.getrandbits(96):024x}")
+    refusal = None
+    try:
+        reply = serve(record)
+    except Refusal as raised:
+        refusal = raised.with_traceback(None)
+    except Exception as error:  # its message may quote a state, so only its kind and place are logged
+        frames = [
+            f"{PurePath(frame.filename).name}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)
+        ]
+        seat.observer.notify("error", "internal_error", {"id": record.id, "kind": type(error).__name__, "at": frames})
+        refusal = Refusal("internal_error", f"the gateway failed; report request {record.id} to the operator")
+    if refusal:
+        record.outcome, record.reason, reply = refusal.outcome, refusal.reason, refusal_reply(refusal)
+    record.status, record.total_ms, record.time = reply.status, milliseconds(started, time.monotonic()), time.time()
+    if refusal or not routine:
+        seat.observer.publish(record)
+    reply.headers["X-Request-Id"] = reply.headers["x-typesafe-request-id"] = record.id
+    if phases := record.phases():
+        reply.headers["Server-Timing"] = ", ".join([f"{phase};dur={ms}" for phase, ms in phases.items()])
+    return reply
+
+
+def decide(visit: Visit, read: Callable[[Json], Ask]) -> Reply:
+    seat, record, started = visit.seat, visit.record, time.monotonic()
+    with _entered(visit) as (caller, reserve, charge):
+        calls, compose, admission = _admit(visit, read, caller, reserve, charge)
+        caller.check_deadline()
+        with seat.pool.submit(calls, caller, charge) as ticket, _timing_calls(record, ticket, charge):
+            replies = ticket.replies()
+    reported = [reported_tokens(reply) for reply in replies]
+    record.reported_tokens = None if None in reported else sum(filter(None, reported))
+    for call, reply in zip(calls, replies, strict=True):
+        verify(call, reply)
+    if seat.relays:
+        seat.audit.offer(calls[0].prompts)
+    return json_reply(compose(replies, seat.renderer.model, time.monotonic() - started) | {"_admission": admission})
+
+
+def count_only(visit: Visit, read: Callable[[Json], Ask]) -> Reply:
+    with _entered(visit) as (caller, reserve, charge):
+        _, _, verdict = _count(visit, read, caller, reserve)
+        charge.kept = True
+    return json_reply({"admitted": verdict.admitted} | verdict.report())
+
+
+@contextmanager
+def _entered(visit: Visit) -> Iterator[tuple[Caller, Reserve, Charge]]:
+    """What can refuse a request before its body is read: the room, and the quota of requests."""
+    seat, key, now = visit.seat, visit.key, time.monotonic()
+    assert key is not None
+    timeout = visit.request.headers.get("x-request-timeout")
+    if timeout is not None and not (_SECONDS.fullmatch(timeout) and float(timeout)):
+        raise Refusal("bad_request", "X-Request-Timeout must be a number of seconds above 0, such as 2.5")
+    deadline = now + float(timeout or math.inf)
+    caller = Caller(key.name, key.weight, deadline, now + seat.settings.queue_seconds, visit.request.gone)
+    with seat.room.enter(key.name) as reserve, Charge(seat.quotas, key) as charge:
+        yield caller, reserve, charge
+
+
+def _admit(
+    visit: Visit, read: Callable[[Json], Ask], caller: Caller, reserve: Reserve, charge: Charge
+) -> tuple[list[Call], Compose, Json]:
+    """Returns only what must be held while the request waits: the body and the parsed state are let go."""
+    ask, state, verdict = _count(visit, read, caller, reserve)
+    charge.kept = not verdict.admitted  # it has had the tokenizer's time, so a flood of these runs out of quota
+    return verdict.admit(state, ask.calls, ask.forwarded), ask.compose, verdict.report()
+
+
+def _count(visit: Visit, read: Callable[[Json], Ask], caller: Caller, reserve: Reserve) -> tuple[Ask, str, Verdict]:
+    seat, request, record = visit.seat, visit.request, visit.record
+    raw = request.read_body(MAX_BODY_BYTES, reserve)
+    started, tokenizing = time.monotonic(), False
+    try:
+        with seat.gate.turn(caller, len(raw)):
+            ask = read(decode_body(raw, request.headers.get("content-type", "")))
+            record.questions, record.calls = sum(map(len, ask.calls)), len(ask.calls)
+            state, escaped = escape_markers(seat.renderer.state_text(ask.state))
+            standing, tokenizing = seat.fleet.ready(), True
+            joiner_id = standing.report.joiner_id if standing.report and seat.audit.trusted else None
+            tokenize = partial(seat.fleet.tokenize, deadline=caller.deadline)
+            count = Counter(seat.renderer, tokenize, standing.cap, joiner_id).count(state, ask.calls, ask.place_of)
+    finally:
+        record.count_ms = milliseconds(started, time.monotonic()) if tokenizing else None
+    record.max_prompt_tokens = max(size.largest for size in count.sizes)
+    record.total_tokens = sum(size.total for size in count.sizes)
+    record.shared_head_tokens = sum(size.shared for size in count.sizes)
+    return ask, state, Verdict(count, standing.cap, escaped)
+
+
+@contextmanager
+def _timing_calls(record: Record, ticket: Ticket, charge: Charge) -> Iterator[None]:
+    """A request is queued until its first call starts, and in the model from then until it ends."""
+    submitted = ticket.submitted
+    try:
+        yield
+    finally:
+        now = time.monotonic()
+        starts = [(started, job.replica) for job in ticket.jobs if (started := job.started) is not None]
+        first, record.replica = min(starts, key=lambda start: start[0], default=(now, None))
+        record.joined_calls, record.queue_ms = ticket.joined, milliseconds(submitted, max(submitted, first))
+        if starts:
+            record.model_ms, charge.kept = milliseconds(max(submitted, first), now), True

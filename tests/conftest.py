@@ -1,0 +1,23 @@
+import pytest
+from rig import Rig
+
+
+@pytest.fixture
+def rigs(tmp_path):
+    """Builds gateways in front of stubs, and stops them when the test ends."""
+    built = []
+
+    def build(**options):
+        folder = tmp_path / f"rig{len(built)}"
+        folder.mkdir()
+        built.append(Rig(folder, **options))
+        return built[-1]
+
+    yield build
+    for each in built:
+        each.close()
+
+
+@pytest.fixture
+def rig(rigs):
+    return rigs()

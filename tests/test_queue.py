@@ -1,0 +1,161 @@
+"""Waiting, leaving and sharing, over real sockets. Stubs are held by events, so nothing depends on speed."""
+
+import pytest
+from rig import ASK, bodies, decision, decisions, eventually, questions, reason
+
+
+def occupy(rig):
+    """Fill a seat of one slot, and return the event that frees it."""
+    release = rig.hold(times=1)
+    rig.post_later(ASK, questions(1, "first"))
+    eventually(rig.asked)
+    return release
+
+
+def test_a_burst_of_200_from_one_key_is_served_sixteen_at_a_time(rig):
+    release = rig.hold()
+    futures = [rig.post_later(ASK, questions(1, f"record {index}")) for index in range(200)]
+    rig.wait_queued(184)
+    eventually(lambda: len(rig.asked()) == 16)
+    release.set()
+    assert {future.result().status_code for future in futures} == {200}
+    assert len(set(rig.asked())) == 200
+
+
+def test_a_quiet_key_goes_ahead_of_a_flood(rigs):
+    rig = rigs(max_calls=1, keys={"quiet": {}})
+    release = occupy(rig)
+    for index in range(15):
+        rig.post_later(ASK, questions(1, f"flood {index}"))
+    rig.wait_queued(15)
+    quiet = rig.post_later(ASK, questions(1, "quiet"), key="quiet")
+    rig.wait_queued(16)
+    release.set()
+    assert quiet.result().ok and rig.asked()[1] == "quiet"
+
+
+def test_bounds_give_429_for_a_key_and_503_for_the_seat(rigs):
+    rig = rigs(max_requests=4, keys={"b": {}, "c": {}})
+    rig.hold()
+    for index, key in enumerate(["default"] * 3 + ["b"]):
+        rig.post_later(ASK, questions(1, str(index)), key=key)
+        rig.wait_held(index + 1)
+    refused = [rig.post(ASK, questions(), key=key) for key in ("default", "c")]
+    assert [(each.status_code, each.headers["Retry-After"]) for each in refused] == [(429, "1"), (503, "1")]
+    assert rig.get("/health").ok
+
+
+@pytest.mark.parametrize(
+    ("settings", "headers", "status", "why"),
+    [({"queue_seconds": 0.5}, {}, 503, "queue_timeout"), ({}, {"X-Request-Timeout": "0.5"}, 504, "deadline_exceeded")],
+)
+def test_a_wait_that_ends_in_the_queue_sends_nothing(rigs, settings, headers, status, why):
+    rig = rigs(max_calls=1, **settings)
+    release = occupy(rig)
+    response = rig.post(ASK, questions(1, "late"), headers=headers)
+    assert (response.status_code, reason(response)) == (status, why)
+    release.set()
+    assert rig.post(ASK, questions(1, "next")).ok and rig.asked() == ["first", "next"]
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "nan", "soon", ""])
+def test_a_bad_deadline_is_named(rig, value):
+    assert "X-Request-Timeout" in rig.post(ASK, questions(), headers={"X-Request-Timeout": value}).json()["error"]
+
+
+def test_a_call_keeps_its_slot_after_its_callers_deadline(rigs):
+    rig = rigs(max_calls=1)
+    release = rig.hold(times=1)
+    assert rig.post(ASK, questions(1, "slow"), headers={"X-Request-Timeout": "1"}).status_code == 504
+    following = rig.post_later(ASK, questions(1, "next"))
+    rig.wait_queued(1)
+    assert rig.asked() == ["slow"]
+    release.set()
+    assert following.result().ok
+
+
+@pytest.mark.parametrize("noticed", [True, False], ids=["while queued", "at dispatch"])
+def test_work_whose_caller_left_is_never_sent(rigs, noticed):
+    rig = rigs(max_calls=1)
+    release = occupy(rig)
+    with rig.send(ASK, questions(1, "unwanted")):
+        rig.wait_queued(1)
+    if noticed:
+        rig.wait_queued(0)
+    release.set()
+    (left,) = [line for line in rig.logged(2) if line["outcome"] == "abandoned"]
+    assert left["queue_ms"] > 0 and left["model_ms"] is None
+    assert rig.post(ASK, questions(1, "next")).ok and rig.asked() == ["first", "next"]
+
+
+def test_the_calls_of_one_request_overlap_on_one_replica(rigs):
+    rig = rigs(replicas=2)
+    releases = [rig.hold(shim) for shim in rig.shims]
+    future = rig.post_later("/decide/shared", decisions(64))
+    eventually(lambda: len(rig.asked()) == 4)
+    assert sorted(len(bodies(shim, ASK)) for shim in rig.shims) == [0, 4]
+    for release in releases:
+        release.set()
+    assert len(future.result().json()["results"]) == 64
+
+
+def test_a_failed_call_cancels_its_unsent_siblings(rigs):
+    rig = rigs(max_calls=1)
+    rig.shim.script(ASK, status=502, body={})
+    rig.hold()
+    assert rig.post("/decide/shared", decisions(64)).status_code == 502
+    assert len(rig.asked()) == 1 and rig.seat.snapshot()["queued"] == 0
+
+
+def test_a_retry_joins_the_call_that_its_first_try_left_running(rigs):
+    rig = rigs(keys={"a": {"tpm": 100}})
+    release = rig.hold()
+    with rig.send(ASK, questions(), key="a"):
+        eventually(rig.asked)
+    assert rig.logged()[0]["outcome"] == "abandoned"
+    assert rig.post(ASK, questions(), key="a", headers={"X-Request-Timeout": "0.5"}).status_code == 504
+    retry = rig.post_later(ASK, questions(), key="a")
+    eventually(lambda: any(job.tickets for job in list(rig.seat.pool._running)))
+    release.set()
+    assert retry.result().ok and len(rig.asked()) == 1
+    assert rig.logged(3)[2]["joined_calls"] == 1
+
+
+def test_a_queued_call_lives_until_its_last_caller_leaves(rigs):
+    rig = rigs(max_calls=1)
+    occupy(rig)
+    with rig.send(ASK, questions()):
+        with rig.send(ASK, questions()):
+            eventually(lambda: any(len(job.tickets) == 2 for job in list(rig.seat.pool._jobs.values())))
+        rig.wait_held(2)
+        assert rig.seat.snapshot()["queued"] == 1
+    rig.wait_queued(0)
+
+
+def test_another_key_or_option_order_is_another_call(rigs):
+    rig = rigs(keys={"b": {}})
+    release, forward = rig.hold(), {"state": "x", **decision()}
+    backward = forward | {"options": forward["options"][::-1]}
+    futures = [
+        rig.post_later("/decide", body, key=key)
+        for body, key in [(forward, "b"), (backward, "b"), (forward, "default")]
+    ]
+    eventually(lambda: len(rig.asked()) == 3)
+    release.set()
+    assert [future.result().json()["option_ids"][0] for future in futures] == ["web", "billing", "web"]
+
+
+def test_identical_calls_within_one_request_are_both_answered(rig):
+    results = rig.post("/decide/shared", {"state": "x", "decisions": [decision()] * 32}).json()["results"]
+    assert (len(results), len(rig.asked())) == (32, 1)
+
+
+def test_a_flood_of_huge_requests_is_counted_one_at_a_time_and_lets_others_by(rigs):
+    rig = rigs(keys={"flood": {}})
+    release = rig.hold(rig.vllm, "/tokenize", times=1)
+    floods = [rig.post_later(ASK, questions(1, " word" * 200_000), key="flood") for _ in range(4)]
+    eventually(lambda: rig.seat.gate.load() == (1, 3) and bodies(rig.vllm, "/tokenize"))
+    assert rig.post(ASK, questions()).ok
+    assert rig.seat.gate.load() == (1, 3)
+    release.set()
+    assert {reason(future.result()) for future in floods} == {"max_tokens_exceeded"}
