@@ -1,0 +1,147 @@
+"""The manifests against their schemas and each other, and the pod's own commands on loopback. No cluster is involved.
+
+Needs kubernetes-validate, cloudcoil.models.keda and cloudcoil.models.prometheus_operator, the last two being
+models generated from the CRDs.
+"""
+
+import copy
+import subprocess
+import sys
+
+import kubernetes_validate
+import pydantic
+import pytest
+import requests
+import yaml
+from cloudcoil.models.keda.v1alpha1 import ScaledObject
+from cloudcoil.models.prometheus_operator.v1 import PodMonitor
+from rig import PATIENCE, ROOT, clean_environ, eventually, free_port
+
+from seatgate.config import load_settings
+from shim_stub.shim import Shim
+from shim_stub.vllm import Vllm
+
+VERSIONS = ("1.30", "1.37")  # the oldest that the manual promises, and the newest with a schema
+CUSTOM = {"PodMonitor": PodMonitor, "ScaledObject": ScaledObject}
+DOCUMENTS = [yaml.safe_load(path.read_text()) for path in sorted((ROOT / "configs/kubernetes").iterdir())]
+KINDS = {document["kind"]: document for document in DOCUMENTS}
+TEMPLATE = KINDS["Deployment"]["spec"]["template"]
+POD = TEMPLATE["spec"]
+CONTAINERS = {each["name"]: each for each in POD["initContainers"] + POD["containers"]}
+PORTS = {port["name"]: port["containerPort"] for each in CONTAINERS.values() for port in each.get("ports", [])}
+
+
+def validate(document):
+    if model := CUSTOM.get(document["kind"]):
+        model.model_validate(document, strict=True, extra="forbid", by_name=False, by_alias=True)
+    else:
+        for version in VERSIONS:
+            kubernetes_validate.validate(document, version, strict=True)
+
+
+def variables(container):
+    return {each["name"]: each["value"] for each in CONTAINERS[container]["env"]}
+
+
+def flags(container):
+    return dict(arg.split("=", 1) for arg in CONTAINERS[container]["args"])
+
+
+def passes(container, probe, url):
+    """Run a probe's command against a server of ours."""
+    _, *script, address, path = CONTAINERS[container][probe]["exec"]["command"]
+    assert address == "{--host}:{--port}".format_map(flags(container))
+    command = [sys.executable, *script, url.removeprefix("http://"), path]
+    return subprocess.run(command, capture_output=True, timeout=PATIENCE).returncode == 0
+
+
+@pytest.mark.parametrize("document", DOCUMENTS, ids=lambda document: document["kind"])
+def test_a_manifest_fits_its_schema(document):
+    validate(document)
+
+
+@pytest.mark.parametrize(
+    ("kind", "place", "field", "value"),
+    [
+        ("Deployment", ("spec", "template", "spec", "initContainers", 0), "startUpProbe", {}),
+        ("Deployment", ("spec", "template", "spec"), "terminationGracePeriodSeconds", "160s"),
+        ("NetworkPolicy", ("spec", "ingress", 1), "form", []),
+        ("PodMonitor", ("spec", "podMetricsEndpoints", 0), "authorisation", {}),
+        ("PodMonitor", ("spec", "podMetricsEndpoints", 0), "interval", "often"),
+        ("ScaledObject", ("spec",), "max_replica_count", 4),
+        ("ScaledObject", ("spec",), "maxReplicaCount", "4"),
+        ("ScaledObject", ("spec", "triggers", 0, "metadata"), "threshold", 16),
+    ],
+)
+def test_a_wrong_field_is_caught(kind, place, field, value):
+    part = document = copy.deepcopy(KINDS[kind])
+    for step in place:
+        part = part[step]
+    part[field] = value
+    with pytest.raises((kubernetes_validate.ValidationError, pydantic.ValidationError), match=field):
+        validate(document)
+
+
+def test_the_pod_is_wired_through_the_relay_on_loopback():
+    [pair] = load_settings(variables("gateway")).replicas
+    assert pair.shim == f"http://127.0.0.1:{flags('shim')['--port']}"
+    assert pair.vllm == f"http://127.0.0.1:{flags('vllm')['--port']}" == CONTAINERS["vllm-metrics"]["args"][2]
+    assert flags("shim")["--vllm"] == f"http://127.0.0.1:{pair.relay_port}"
+    assert flags("shim")["--host"] == flags("vllm")["--host"] == "127.0.0.1"
+    assert POD["enableServiceLinks"] is False
+
+
+def test_the_sidecars_and_the_grace_outlast_the_drain():
+    assert [each["name"] for each in POD["containers"]] == ["gateway"]
+    assert {each["restartPolicy"] for each in POD["initContainers"]} == {"Always"}
+    pause = CONTAINERS["gateway"]["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert POD["terminationGracePeriodSeconds"] > pause + load_settings(variables("gateway")).drain_seconds
+
+
+def test_the_manifests_agree_on_names_ports_and_limits():
+    settings, monitor = load_settings(variables("gateway")), KINDS["PodMonitor"]["spec"]
+    service, policy, scaling = (KINDS[kind]["spec"] for kind in ("Service", "NetworkPolicy", "ScaledObject"))
+    labels = TEMPLATE["metadata"]["labels"]
+    assert labels == service["selector"] == monitor["selector"]["matchLabels"] == policy["podSelector"]["matchLabels"]
+    assert PORTS[service["ports"][0]["targetPort"]] == settings.port
+    assert PORTS["vllm-metrics"] == int(CONTAINERS["vllm-metrics"]["args"][1])
+    assert {each["port"] for each in monitor["podMetricsEndpoints"]} == PORTS.keys()
+    assert {port["port"] for rule in policy["ingress"] for port in rule["ports"]} == set(PORTS.values())
+    assert scaling["scaleTargetRef"]["name"] == KINDS["Deployment"]["metadata"]["name"]
+    assert int(scaling["triggers"][0]["metadata"]["threshold"]) == settings.max_calls
+    scrapes = yaml.safe_load((ROOT / "configs/prometheus/prometheus.yml").read_text())["scrape_configs"]
+    jobs = [each["relabelings"][-1]["replacement"] for each in monitor["podMetricsEndpoints"]]
+    assert jobs == [scrape["job_name"] for scrape in scrapes]
+
+
+@pytest.mark.parametrize("probe", ["startupProbe", "livenessProbe"])
+def test_the_sidecars_probes_pass_before_the_gateway_runs(probe):
+    nothing = f"http://127.0.0.1:{free_port()}"
+    with Vllm() as vllm, Shim(nothing) as shim:
+        assert passes("vllm", probe, vllm.url)
+        assert passes("shim", probe, shim.url)
+        assert not passes("vllm", probe, shim.url), "this shim's /health is 503"
+        assert not passes("shim", probe, nothing)
+
+
+def test_the_metrics_sidecar_passes_on_metrics_and_nothing_else():
+    port = free_port()
+
+    def ask(method, path):
+        try:
+            return session.request(method, f"http://127.0.0.1:{port}{path}", timeout=PATIENCE)
+        except requests.ConnectionError:
+            return None
+
+    with Vllm(record=True) as vllm, requests.Session() as session:
+        session.trust_env = False
+        command = [sys.executable, *CONTAINERS["vllm-metrics"]["command"][1:], "127.0.0.1", str(port), vllm.url]
+        with subprocess.Popen(command, env=clean_environ(PYTHONPATH=str(ROOT))) as sidecar:
+            try:
+                assert "vllm:kv_cache_usage_perc{" in eventually(lambda: ask("GET", "/metrics")).text
+                vllm.seen.clear()
+                for request in "POST /v1/completions", "POST /invocations", "POST /metrics", "GET /v1/models":
+                    assert ask(*request.split()).status_code == 404
+                assert not vllm.seen
+            finally:
+                sidecar.kill()
