@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 Tokenize = Callable[[str], list[int]]
 
@@ -14,8 +15,7 @@ class Overlong(Exception):
         self.at_least = at_least
 
 
-@dataclass(frozen=True)
-class Size:
+class Size(NamedTuple):
     """The tokens of one upstream call."""
 
     largest: int  # its longest prompt

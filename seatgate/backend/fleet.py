@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from seatgate.admitted import Overlong
 from seatgate.backend.client import TimedOut, TransportError, Unreachable
-from seatgate.backend.health import Health, Report, agree
+from seatgate.backend.health import Health, Report, agree, cap_in_force
 from seatgate.backend.replica import TRIAL, Replica, Unfit, make_report
 from seatgate.config import Settings
 from seatgate.errors import Refusal
@@ -102,8 +102,7 @@ class Fleet:
     def _settle_locked(self) -> None:
         healths = [replica.health for replica in self.replicas]
         reference = agree(healths, self.standing.report)
-        alike = [health.report for health in healths if health.report and not health.unlike]
-        cap = min([self._settings.cap, *(report.room for report in alike if report.room)])
+        cap = cap_in_force(self._settings.cap, healths)
         serving = tuple(replica for replica in self.replicas if not replica.health.trouble)
         self.standing = Standing(serving, cap, serving[0].health.report if serving else reference)
 
@@ -125,7 +124,7 @@ class Fleet:
             else:
                 ids, joiner_id = last.sample_ids, last.joiner_id
             half = "the shim"
-            outcome: Report | Exception = make_report(*replica.probe_shim(), context, ids, joiner_id)
+            outcome: Report | Exception = make_report(replica.probe_shim(), context, ids, joiner_id)
         except (TransportError, Unfit, Overlong) as error:
             outcome = error
         with self.changing(replica) as health:

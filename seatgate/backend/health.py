@@ -85,3 +85,9 @@ def agree(healths: list[Health], reference: Report | None) -> Report | None:
         else:
             health.unlike = "its tokenizer differs from the other replicas'"
     return reference
+
+
+def cap_in_force(setting: int, healths: list[Health]) -> int:
+    """Replicas that are down count too, so that the cap does not move as they come and go."""
+    reports = [health.report for health in healths if health.report and not health.unlike]
+    return min([setting, *(report.room for report in reports if report.room)])

@@ -79,8 +79,9 @@ class Replica:
 
 
 def make_report(
-    shim: dict[str, Any], models: dict[str, Any], context: int | None, ids: tuple[int, ...], joiner_id: int | None
+    shim_probe: tuple[dict[str, Any], dict[str, Any]], context: int | None, ids: tuple[int, ...], joiner_id: int | None
 ) -> Report:
+    shim, models = shim_probe
     limits = [_positive(shim.get("max_state_tokens")), _positive(shim.get("state_cap"))]
     if context:
         limits.append(context - (SELECTOR_SLACK if "selector" in shim else 1))  # the answer takes one token
