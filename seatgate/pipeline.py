@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import PurePath
 
 from seatgate.access.keyfile import Key
@@ -125,18 +124,21 @@ def _admit(
 def _count(visit: Visit, read: Callable[[Json], Ask], caller: Caller, reserve: Reserve) -> tuple[Ask, str, Verdict]:
     seat, request, record = visit.seat, visit.request, visit.record
     raw = request.read_body(MAX_BODY_BYTES, reserve)
-    started, tokenizing = time.monotonic(), False
-    try:
-        with seat.gate.turn(caller, len(raw)):
-            ask = read(decode_body(raw, request.headers.get("content-type", "")))
-            record.questions, record.calls = sum(map(len, ask.calls)), len(ask.calls)
-            state, escaped = escape_markers(seat.renderer.state_text(ask.state))
-            standing, tokenizing = seat.fleet.ready(), True
-            joiner_id = standing.report.joiner_id if standing.report and seat.audit.trusted else None
-            tokenize = partial(seat.fleet.tokenize, deadline=caller.deadline)
-            count = Counter(seat.renderer, tokenize, standing.cap, joiner_id).count(state, ask.calls, ask.place_of)
-    finally:
-        record.count_ms = milliseconds(started, time.monotonic()) if tokenizing else None
+    started = time.monotonic()
+
+    def tokenize(text: str) -> list[int]:
+        try:
+            return seat.fleet.tokenize(text, caller.deadline)
+        finally:
+            record.count_ms = milliseconds(started, time.monotonic())
+
+    with seat.gate.turn(caller, len(raw)):
+        ask = read(decode_body(raw, request.headers.get("content-type", "")))
+        record.questions, record.calls = sum(map(len, ask.calls)), len(ask.calls)
+        state, escaped = escape_markers(seat.renderer.state_text(ask.state))
+        standing = seat.fleet.ready()
+        joiner_id = standing.report.joiner_id if standing.report and seat.audit.trusted else None
+        count = Counter(seat.renderer, tokenize, standing.cap, joiner_id).count(state, ask.calls, ask.place_of)
     record.max_prompt_tokens = max(size.largest for size in count.sizes)
     record.total_tokens = sum(size.total for size in count.sizes)
     record.shared_head_tokens = sum(size.shared for size in count.sizes)

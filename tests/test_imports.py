@@ -1,0 +1,61 @@
+"""Imports point one way, and at nothing but the standard library."""
+
+import ast
+import subprocess
+import sys
+
+from rig import ROOT
+
+LAYERS = [
+    {"__init__", "errors"},
+    {"config", "record", "caller", "admitted"},
+    {"web", "access", "wire", "admission", "backend", "observe"},
+    {"seat", "openapi"},
+    {"pipeline"},
+    {"routes"},
+    {"cli"},
+    {"__main__"},
+]
+LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+
+
+def imports(package):
+    """(file, dotted name) for whatever runs; an import for type checking alone does not."""
+    for path in (ROOT / package).rglob("*.py"):
+        tree = ast.parse(path.read_text())
+        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+        for node in ast.walk(tree):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                prefix = f"{node.module if not node.level else package}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((path.relative_to(ROOT / package), prefix + alias.name) for alias in node.names)
+
+
+def test_nothing_but_the_standard_library_and_only_the_demo_knows_the_stub():
+    outside = {
+        (package, str(path), top)
+        for package in ("seatgate", "shim_stub")
+        for path, name in imports(package)
+        if (top := name.partition(".")[0]) not in {*sys.stdlib_module_names, "compression", package}
+    }
+    assert outside == {("seatgate", "cli/demo.py", "shim_stub")}
+
+
+def test_each_part_imports_only_from_layers_below_it():
+    edges = {
+        (path.parts[0].removesuffix(".py"), name.split(".")[1].replace("__version__", "__init__"))
+        for path, name in imports("seatgate")
+        if name.startswith("seatgate.")
+    }
+    assert ("pipeline", "admission") in edges
+    assert [(user, used) for user, used in edges if user != used and LEVEL[used] >= LEVEL[user]] == []
+
+
+def test_importing_opens_no_socket_and_starts_no_thread():
+    program = """
+import importlib, pkgutil, sys, threading
+sys.addaudithook(lambda event, _: event.startswith("socket.") and print(event))
+for module in pkgutil.walk_packages(["seatgate"], "seatgate."):
+    importlib.import_module(module.name)
+print(threading.active_count())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "1\n"

@@ -1,0 +1,165 @@
+"""The key file, the commands that edit it, and a gateway that follows it."""
+
+import hashlib
+import json
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from rig import ASK, eventually, front, questions, reason
+
+from seatgate.access.keyfile import Key, digest_of, editing_keys, read_keys
+from seatgate.access.keyring import Keyring
+from seatgate.config import Settings
+from seatgate.errors import Refusal, SetupError
+
+VERSION_1 = Path(__file__).with_name("keys_v1.json")  # as format version 1 was written; never edit it
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "etc" / "keys.json"
+
+
+def keys(path, *args):
+    return front("keys", *args, FRONT_KEYS=str(path))
+
+
+def owner(path, token, now=None):
+    try:
+        return Keyring(Settings(keys=path, token="t")).authenticate(f"bearer {token}", now or time.time()).name
+    except Refusal:
+        return None
+
+
+def test_a_token_is_shown_once_and_only_its_digest_is_kept(path):
+    added = keys(path, "add", "judge", "--rpm", "5", "--tpm", "900", "--weight", "2", "--expires", "2999-01-02")
+    (token,) = added.stdout.splitlines()
+    listing = keys(path, "list").stdout
+    assert token not in path.read_text() + listing + added.stderr
+    assert hashlib.sha256(token.encode()).hexdigest() in path.read_text()
+    assert listing.splitlines()[1].split() == ["judge", "decide", "5", "900", "2", "2999-01-02T00:00:00Z", "-"]
+    assert (path.stat().st_mode & 0o777, owner(path, token)) == (0o600, "judge")
+    assert keys(path, "revoke", "judge").stdout == "" and owner(path, token) is None
+
+
+def test_rotation_grace_and_expiry(path):
+    first = keys(path, "add", "a", "--expires", "1h").stdout.strip()
+    second = keys(path, "rotate", "a", "--grace", "600").stdout.strip()
+    now = time.time()
+    assert [[owner(path, token, now + later) for token in (first, second)] for later in (0, 700, 3700)] == [
+        *(["a", "a"], [None, "a"], [None, None])
+    ]
+    third = keys(path, "rotate", "a").stdout.strip()
+    assert [owner(path, token) for token in (first, second, third)] == [None, None, "a"]
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        (["add", "a"], "exists"),
+        (["add", "default"], "FRONT_TOKEN"),
+        (["add", "b c"], "letters, digits"),
+        (["add", "b", "--rpm", "0"], "above 0"),
+        (["add", "b", "--weight", "nan"], "weight"),
+        (["add", "b", "--expires", "2001-01-01"], "future"),
+        (["add", "b", "--expires", "01/02/2999"], "such as"),
+        (["rotate", "b"], "no key named"),
+        (["rotate", "a", "--grace", "-1"], "--grace"),
+        (["revoke", "b"], "no key named"),
+    ],
+)
+def test_a_mistake_changes_nothing(path, args, said):
+    with editing_keys(path) as stored:
+        stored["a"] = Key("a", digest_of("a"))
+    before, result = path.read_bytes(), keys(path, *args)
+    assert (result.returncode, result.stdout, path.read_bytes()) == (2, "", before) and said in result.stderr
+
+
+def test_concurrent_commands_lose_no_key(path):
+    with ThreadPoolExecutor(8) as threads:
+        tokens = list(threads.map(lambda index: keys(path, "add", f"k{index}").stdout.strip(), range(8)))
+    assert [owner(path, token) for token in tokens] == [f"k{index}" for index in range(8)]
+
+
+def test_a_crash_in_mid_write_leaves_the_old_file(path, monkeypatch):
+    token = keys(path, "add", "a").stdout.strip()
+    with monkeypatch.context() as patch, pytest.raises(SystemExit), editing_keys(path) as stored:
+        patch.setattr(os, "fsync", lambda _: exit())
+        stored.clear()
+    assert owner(path, token) == "a" and keys(path, "add", "b").returncode == 0
+    assert os.listdir(path.parent) == ["keys.json"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root to give a file away")
+def test_root_leaves_the_file_to_the_service(path):
+    path.parent.mkdir()
+    os.chown(path.parent, 1234, 1235)
+    for name in "ab":
+        keys(path, "add", name)
+        assert (path.stat().st_uid, path.stat().st_gid) == (1234, 1235)
+
+
+def test_format_version_1_opens_whole_also_as_an_editor_saves_it(tmp_path):
+    expected = {
+        "judge": Key("judge", digest_of("new"), ("decide",), 60, 90000, 2.5, 4102444800, digest_of("old"), 4000000000),
+        "prometheus": Key("prometheus", digest_of("scrape"), ("monitor",)),
+    }
+    (saved := tmp_path / "keys.json").write_bytes(b"\xef\xbb\xbf\r\n" + VERSION_1.read_bytes().replace(b"\n", b"\r\n"))
+    assert read_keys(VERSION_1) == read_keys(saved) == expected
+    assert read_keys(tmp_path / "missing" / "keys.json") == {}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"name": 5},
+        {"name": "prometheus"},
+        {"digest": "new"},
+        {"scopes": "decide"},
+        {"rpm": "5"},
+        {"weight": 0},
+        {"x": 1},
+    ],
+)
+def test_a_broken_file_is_never_overwritten(tmp_path, change):
+    document = json.loads(VERSION_1.read_text())
+    document["keys"][0] |= change
+    for text in json.dumps(document), "", '{"version": 2, "keys": []}':
+        (path := tmp_path / "keys.json").write_text(text)
+        with pytest.raises(SetupError, match=r"key file .* (is broken|upgrade)"), editing_keys(path):
+            pass
+        assert path.read_text() == text
+
+
+def test_a_gateway_follows_the_file_and_outlasts_a_broken_one(rig):
+    path = rig.folder / "keys.json"
+
+    def status(token, route="/v1/models"):
+        return rig.get(route, headers={"Authorization": f"Bearer {token}"}).status_code
+
+    first = keys(path, "add", "a", "--rpm", "1").stdout.strip()
+    eventually(lambda: status(first) == 200)
+    assert rig.post(ASK, questions(), headers={"Authorization": f"Bearer {first}"}).ok
+    second = keys(path, "rotate", "a").stdout.strip()
+    eventually(lambda: (status(first), status(second)) == (401, 200))
+    assert reason(rig.post(ASK, questions(), headers={"Authorization": f"Bearer {second}"})) == "request_quota"
+    assert rig.stats()["keys"]["a"]["tokens"] > 0
+    path.write_text("{")
+    assert "is broken" in rig.logged(1, "keys_not_reloaded")[0]["message"]
+    assert status(second) == 200 and rig.get("/health").json()["warnings"]
+    assert "seatgate_key_file_ok 0" in rig.get("/metrics").text
+    path.unlink()
+    eventually(lambda: status(second) == 401)
+    assert rig.get("/health").json()["warnings"] == []
+
+
+def test_the_token_file_is_followed_too(rigs, tmp_path):
+    (file := tmp_path / "token").write_text("token-of-one\n")
+    rig = rigs(token=None, token_file=file)
+    assert rig.get("/stats", key="one").ok
+    file.write_text("token-of-other\n")
+    eventually(lambda: rig.get("/stats", key="other").ok)
+    assert rig.get("/stats", key="one").status_code == 401
