@@ -121,7 +121,7 @@ def _bars(title: str, answer: dict[str, Any]) -> str:
     lines = [f"{title}  ->  {verdict}"]
     for name, share in shares.items():  # names go last, where wide characters cannot push a bar aside
         label = f"{name}: {legend[name]}" if name in legend else name
-        lines.append(f"  {'█' * round(share * BAR_WIDTH):·<{BAR_WIDTH}} {share:6.1%}  {label}")
+        lines.append(f"  {'█' * round(share * BAR_WIDTH):.<{BAR_WIDTH}} {share:6.1%}  {label}")
     return "\n".join(map(harmless, lines))
 
 

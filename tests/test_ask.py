@@ -1,0 +1,313 @@
+import io
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+from http.client import HTTPMessage
+from types import SimpleNamespace
+
+import pytest
+from rig import ASK, PATIENCE, ROOT, TOKEN, clean_environ, decision, decisions, eventually, free_port, questions
+
+from seatgate.backend.client import Client, Response
+from seatgate.cli import batch
+from seatgate.cli.main import main
+
+
+@pytest.fixture
+def ask(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, in an empty folder, with only FRONT_TOKEN set."""
+    monkeypatch.setattr(os, "environ", clean_environ(FRONT_TOKEN=TOKEN))
+    monkeypatch.chdir(tmp_path)
+
+    def run(rig, *args, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        status = main(["ask", *(["--url", rig.url] if rig else []), *map(str, args)])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The path and body of each request that the command makes. `replies` are given first, in the gateway's place."""
+    seen, real = SimpleNamespace(requests=[], replies=[]), Client.request
+
+    def request(self, method, path, body, seconds, *headers):
+        if headers and "Authorization" in headers[0]:
+            seen.requests.append((path, body))
+            if seen.replies and (scripted := seen.replies.pop(0)):
+                return scripted
+        return real(self, method, path, body, seconds, *headers)
+
+    monkeypatch.setattr(Client, "request", request)
+    return seen
+
+
+def reply(status, body=b'{"error": "scripted"}', **headers):
+    message = HTTPMessage()
+    for name, value in headers.items():
+        message[name.replace("_", "-")] = value
+    return Response(status, message, body)
+
+
+def line(state):
+    return json.dumps(questions(state=state), ensure_ascii=False).encode()
+
+
+def lines(count):
+    return b"".join(line(f"state {number}") + b"\n" for number in range(1, count + 1))
+
+
+def outcomes(text):
+    return [(each["line"], each["status"]) for each in map(json.loads, text.splitlines())]
+
+
+def answered(count):
+    return [(number, 200) for number in range(1, count + 1)]
+
+
+@pytest.fixture
+def files(tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_bytes(lines(6))
+    return SimpleNamespace(source=source, output=output, args=("--batch", source, "--output", output))
+
+
+def test_a_choice_is_drawn_as_bars_with_control_characters_spelled_out(ask, rig):
+    done = ask(rig, "Who\x1b[2J?", "--state", "refund my invoice", "--option", "pay=invoice refund", "--option", "a\nb")
+    title, first, second, _, counts = done.out.splitlines()
+    assert (done.status, title) == (0, "Who\\x1b[2J?  ->  pay")
+    assert first.count("█") > second.count("█")
+    assert second.endswith("%  a\\nb")
+    assert counts.endswith("cap 32000")
+
+
+def test_the_state_is_the_same_from_a_flag_a_file_and_standard_input(ask, rig, tmp_path):
+    saved = "\ufeffCafé\r\n日本\r\n".encode()
+    (tmp_path / "state").write_bytes(saved)
+    ask(rig, "Is it?", "--state", "Café\n日本")
+    ask(rig, "Is it?", "--state-file", "state")
+    done = ask(rig, "Is it?", "--json", stdin=saved)
+    assert rig.asked() == ["Café\n日本"] * 3
+    assert json.loads(done.out)["answers"]["answer"]["type"] == "noul"
+
+
+def test_whole_requests_of_every_shape_are_drawn(ask, rig):
+    score = {"state": "x", "questions": {"s": {"type": "score", "instructions": "How bad?", "criteria": ["ok", "bad"]}}}
+    shapes = [
+        (score, "1: bad"),
+        (questions(), "%  yes"),
+        (decisions(2), "d1  ->"),
+        (decision() | {"state": "x"}, "web"),
+    ]
+    for body, shown in shapes:
+        assert shown in ask(rig, stdin=json.dumps(body, indent=1).encode()).out
+
+
+def test_a_refusal_shows_its_message_and_counts(ask, rigs):
+    rig = rigs(cap=100)
+    refusal = rig.post(ASK, body := questions(state="word " * 200)).json()
+    done = ask(rig, stdin=json.dumps(body).encode())
+    assert (done.status, done.out) == (1, "")
+    assert refusal["detail"]["message"] in done.err
+    assert f"{refusal['shim_accounted_total']} in all, cap 100" in done.err
+    assert json.loads(ask(rig, "--json", stdin=json.dumps(body).encode()).out) == refusal
+
+
+@pytest.mark.parametrize(
+    ("args", "named"),
+    [
+        ([], "standard input"),
+        (["Q?"], "--state"),
+        (["--state", "x"], "need a question"),
+        (["Q?", "--state", "x", "--option", "a", "--option", "b", "--option", "a=again"], "a name of its own"),
+        (["Q?", "--batch", "-"], "either"),
+        (["--output", "out"], "--batch"),
+        (["--batch", "-", "--concurrency", "0"], "from 1"),
+        (["--batch", "missing"], "cannot read missing"),
+        (["--token-file", "missing"], "cannot read the token file"),
+        (["--url", "box:8034"], "--url must"),
+        (["--url", "https://127.0.0.1:1", "--cacert", __file__], "no PEM certificate"),
+    ],
+)
+def test_a_mistake_gets_one_line(ask, sent, args, named):
+    done = ask(None, *args)
+    assert (done.status, done.err.count("\n"), sent.requests) == (2, 1, [])
+    assert named in done.err
+
+
+def test_the_gateway_and_token_come_from_the_settings_and_the_token_file_wins(ask, rig, tmp_path):
+    del os.environ["FRONT_TOKEN"]
+    assert "there is no token" in ask(rig, "Q?", "--state", "x").err
+    (tmp_path / "token").write_bytes(f"\ufeff{TOKEN}\r\n\r\n".encode())
+    (tmp_path / "wrong").write_text("wrong-secret")
+    (tmp_path / "seat.toml").write_text(f'bind = "0.0.0.0"\nport = {rig.port}\ntoken_file = "token"')
+    args = "Q?", "--state", "x", "--config", "seat.toml"
+    assert ask(None, *args).status == 0
+    done = ask(None, *args, "--token-file", "wrong")
+    assert done.status == 2
+    assert f"{rig.url} refused the token" in done.err
+    assert "wrong-secret" not in done.err
+    with pytest.raises(SystemExit):
+        ask(None, *args, "--token", "token")
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
+def test_tls_trusts_the_configured_certificate_and_no_other(ask, rigs, tmp_path):
+    for name, names in ("cert", "DNS:localhost"), ("other", "IP:127.0.0.1"):
+        command = f"openssl req -x509 -newkey ed25519 -nodes -subj /CN={name} -addext subjectAltName={names}"
+        subprocess.run([*command.split(), "-keyout", f"{name}.key", "-out", name], check=True, capture_output=True)
+    rig, args = rigs(tls_cert=tmp_path / "cert", tls_key=tmp_path / "cert.key"), ("Q?", "--state", "x")
+    assert "is not trusted" in ask(rig, *args).err
+    assert "mismatch" in ask(rig, *args, "--cacert", "cert").err
+    assert ask(None, *args, "--url", f"https://localhost:{rig.port}", "--cacert", "cert").status == 0
+    os.environ |= {"FRONT_PORT": str(rig.port), "FRONT_TLS_CERT": "cert"}
+    assert ask(None, *args).status == 0
+    os.environ["FRONT_TLS_CERT"] = "other"
+    assert "is not trusted" in ask(None, *args).err
+
+
+def test_a_batch_routes_unchanged_bytes_by_shape_and_reports_bad_lines_by_number(ask, rig, sent):
+    bodies = [
+        (ASK, line("Café \u2028 日本") + b" "),
+        ("/decide", json.dumps(decision() | {"state": "x"}).encode()),
+        (ASK, b'{"state": "a", "state": "b", "questions": {}}'),
+        (ASK, b'{"state": "caf\xe9"}'),
+        ("/decide/shared", json.dumps(decisions(2)).encode()),
+    ]
+    saved = b"\xef\xbb\xbf" + b"\r\n".join(body for _, body in bodies) + b"\r\n \r\n" + line("x" * (4 << 20))
+    done = ask(rig, "--batch", "-", "--concurrency", 1, stdin=saved)
+    assert sent.requests == bodies
+    assert outcomes(done.out) == [(1, 200), (2, 200), (3, 422), (4, 422), (5, 200), (7, 413)]
+    said = [each.split(":")[0] for each in done.err.splitlines()]
+    assert (done.status, said) == (1, ["line 3", "line 4", "line 7", "3 answered, 3 refused, 0 failed"])
+
+
+@pytest.mark.parametrize(
+    "saved", [b"\n", lines(2).decode().encode("utf-16"), json.dumps(questions(), indent=1).encode()]
+)
+def test_a_file_that_is_not_json_lines_is_refused_whole(ask, sent, saved):
+    done = ask(None, "--batch", "-", stdin=saved)
+    assert (done.status, sent.requests) == (2, [])
+    assert "one whole JSON object on each line" in done.err
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [({"retry_after_ms": "250", "Retry_After": "1"}, 0.25), ({"Retry_After": "7"}, 7), ({"Retry_After": "nan"}, 1)],
+)
+def test_the_wait_comes_from_the_headers(headers, seconds):
+    assert batch.retry_seconds(reply(429, **headers)) == seconds
+
+
+def test_429_and_503_are_retried(ask, rig, sent, files):
+    sent.replies += [reply(429, retry_after_ms="1"), reply(503, b"<html>", retry_after_ms="1")]
+    assert ask(rig, *files.args).status == 0
+    assert (outcomes(files.output.read_text()), len(sent.requests)) == (answered(6), 8)
+
+
+@pytest.mark.parametrize(("health", "status", "results"), [(200, 1, [(1, 503), *answered(6)[1:]]), (503, 2, [])])
+def test_a_lasting_503_ends_the_run_only_in_an_outage(ask, rig, sent, files, monkeypatch, health, status, results):
+    monkeypatch.setattr(batch, "OUTAGE_SECONDS", 0)
+    sent.replies += [reply(503), reply(health)]
+    assert ask(rig, *files.args, "--concurrency", 1).status == status
+    assert outcomes(files.output.read_text()) == results
+
+
+@pytest.mark.parametrize("trouble", ["refused the token", "cannot be reached", "not the gateway's"])
+def test_what_would_befall_every_line_stops_the_run(ask, rig, sent, files, trouble):
+    files.source.write_bytes(lines(200))
+    os.environ["FRONT_TOKEN"] = "wrong" if "token" in trouble else TOKEN
+    urls = {"cannot be reached": f"http://127.0.0.1:{free_port()}", "not the gateway's": rig.url + "/v1"}
+    done = ask(None, *files.args, "--concurrency", 2, "--url", urls.get(trouble, rig.url))
+    assert (done.status, files.output.read_text()) == (2, "")
+    assert trouble in done.err
+    assert len(sent.requests) <= 2
+
+
+def test_a_resumed_run_asks_only_what_failed_or_is_missing(ask, rig, sent, files):
+    sent.replies += [None, reply(502), reply(422), reply(504)]
+    ask(rig, *files.args, "--concurrency", 1)
+    before = files.output.read_bytes().splitlines(keepends=True)
+    files.output.write_bytes(b"".join(before[:5]) + before[5][:50])
+    files.output.chmod(0o600)
+    files.source.write_bytes(lines(6).replace(b"\n", b"\r\n"))
+    sent.requests.clear()
+    done = ask(rig, *files.args, "--concurrency", 1)
+    assert [body for _, body in sent.requests] == [line(f"state {number}") for number in (2, 4, 6)]
+    assert outcomes(files.output.read_text()) == [(1, 200), (2, 200), (3, 422), (4, 200), (5, 200), (6, 200)]
+    assert files.output.read_bytes().splitlines(keepends=True)[::2] == before[::2]
+    assert (done.status, files.output.stat().st_mode & 0o777) == (1, 0o600)
+    assert "5 answered, 1 refused, 0 failed" in done.err
+
+
+@pytest.mark.parametrize("spoil", ["changed input", "foreign", "foreign, no newline", "the input", "a line deleted"])
+def test_results_of_anything_else_are_left_alone(ask, rig, sent, files, spoil):
+    ask(rig, *files.args)
+    first, _, third, *_ = files.output.read_bytes().splitlines(keepends=True)
+    others = {
+        "foreign": b"notes\n",
+        "foreign, no newline": b"{}",
+        "the input": lines(6),
+        "a line deleted": first + third,
+    }
+    files.output.write_bytes(kept := others.get(spoil, first + b'{"li'))
+    if spoil == "changed input":
+        files.source.write_bytes(lines(6).replace(b"state 6", b"state 7"))
+    done = ask(rig, *files.args)
+    assert (done.status, files.output.read_bytes(), len(sent.requests)) == (2, kept, 6)
+    assert "choose another --output" in done.err
+
+
+@pytest.fixture
+def start(rig, files):
+    """Starts the batch as a process of its own."""
+    started = []
+
+    def run(*args, stderr=subprocess.PIPE):
+        command = [sys.executable, ROOT / "front.py", "ask", "--url", rig.url, *files.args, *args]
+        started.append(subprocess.Popen(command, env=clean_environ(FRONT_TOKEN=TOKEN), stderr=stderr))
+        return started[-1]
+
+    yield run
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def test_results_keep_their_order_behind_a_slow_line_and_a_terminal_gets_a_bar(rig, files, start):
+    hold, (screen, terminal) = rig.hold(times=1), pty.openpty()
+    process = start(stderr=terminal)
+    eventually(lambda: rig.stats()["gateway"]["completed"] == 5)
+    hold.set()
+    assert process.wait(PATIENCE) == 0
+    assert outcomes(files.output.read_text()) == answered(6)
+    assert b"] 0/6" in os.read(screen, 4096)
+    os.close(screen)
+    os.close(terminal)
+
+
+@pytest.mark.parametrize("mending", [False, True])
+@pytest.mark.parametrize(("blow", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_killed_run_resumes(ask, rig, sent, files, start, blow, status, mending):
+    part = files.output.with_name("out.jsonl.part")
+    if mending:
+        sent.replies += [reply(502)] * 6
+        ask(rig, *files.args)
+    rig.shim.script(ASK, times=2)
+    hold, process = rig.hold(times=1), start("--concurrency", "1")
+    written = part if mending else files.output
+    eventually(lambda: len(rig.asked()) == 3 and written.read_text().count("\n") == 2)
+    assert "another run is writing" in ask(rig, *files.args).err
+    process.send_signal(blow)
+    assert b"Traceback" not in process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == status
+    hold.set()
+    sent.requests.clear()
+    assert ask(rig, *files.args).status == 0
+    assert (outcomes(files.output.read_text()), len(sent.requests), part.exists()) == (answered(6), 4, False)
