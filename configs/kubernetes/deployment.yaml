@@ -1,6 +1,6 @@
 # One pod is one seat on one GPU. Sidecars start in this order, and stop in reverse after the gateway has drained.
 #
-#   callers -> gateway :8034 -> shim :18191 -> the gateway's relay :18198 -> vLLM :18199 <- vllm-metrics :9400
+#   callers -> gateway :8034 -> shim :18191 -> the gateway's relay :18195 -> vLLM :18199 <- vllm-metrics :9400
 #
 # The shim, the relay and vLLM ask for no key, so they listen on loopback. The kubelet cannot reach that over HTTP,
 # which is why their probes run inside the containers.
@@ -124,7 +124,7 @@ spec:
             - --config=/model/serve_config.json
             - --host=127.0.0.1
             - --port=18191
-            - --vllm=http://127.0.0.1:18198
+            - --vllm=http://127.0.0.1:18195
           # Not /health: that needs the relay, and the gateway starts only after this probe has passed.
           startupProbe:
             exec: &shim-is-listening
@@ -147,7 +147,7 @@ spec:
             - {name: FRONT_PORT, value: "8034"}
             - {name: FRONT_SHIM, value: "http://127.0.0.1:18191"}
             - {name: FRONT_VLLM, value: "http://127.0.0.1:18199"}
-            - {name: FRONT_RELAY_PORT, value: "18198"}
+            - {name: FRONT_RELAY_PORT, value: "18195"}
             - {name: FRONT_KEYS, value: /etc/seatgate/keys.json}
             - {name: FRONT_MAX_CALLS, value: "16"} # the first threshold in scaledobject.yaml
             - {name: FRONT_DRAIN_SECONDS, value: "120"}
