@@ -1,6 +1,43 @@
-"""The operator's page."""
+"""The operator's page: the files in ui/ as one document, whose policy lets nothing else run or load."""
+
+import base64
+import hashlib
+from functools import cache
+from importlib.resources import files
+
+_STYLES = ("theme.css", "layout.css", "figures.css")
+# Joined into one module, so each sees the names of those before it.
+_SCRIPTS = ("dom.js", "gateway.js", "plots.js", "tables.js", "summary.js", "monitor.js", "decide.js", "main.js")
 
 
+@cache
 def load() -> tuple[bytes, dict[str, str]]:
     """The page and the headers to send with it."""
-    raise NotImplementedError
+    style, script = _read(*_STYLES), _read(*_SCRIPTS)
+    html = _read("index.html").replace("<!-- style -->", f"<style>{style}</style>")
+    html = html.replace("<!-- script -->", f'<script type="module">{script}</script>')
+    policy = (
+        "default-src 'none'",
+        f"script-src {_hash_source(script)}",
+        f"style-src {_hash_source(style)}",
+        "connect-src 'self'",
+        "img-src data:",  # the icon; without one, browsers ask for /favicon.ico and show up among the refusals
+        "base-uri 'none'",
+        "form-action 'none'",
+        "frame-ancestors 'none'",
+        "require-trusted-types-for 'script'",
+    )
+    return html.encode(), {
+        "Content-Security-Policy": "; ".join(policy),
+        "X-Content-Type-Options": "nosniff",
+        "Cache-Control": "no-store",
+        "Referrer-Policy": "no-referrer",
+    }
+
+
+def _read(*names: str) -> str:
+    return "\n".join(files("seatgate.observe.ui").joinpath(name).read_text(encoding="utf-8") for name in names)
+
+
+def _hash_source(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -1,0 +1,1 @@
+"""The source files of the operator's page, which page.py joins."""
