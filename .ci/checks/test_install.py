@@ -1,0 +1,110 @@
+"""Every way to install gives every command, away from the checkout and without a network.
+
+Needs git, unshare and ip, an index that serves setuptools, and SEATGATE_PYTHONS: interpreters, with spaces between.
+"""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from rig import ASK, ROOT, TOKEN, clean_environ, questions
+from test_process import Process, call, stub_seat
+from test_pyz import build, copy_sources
+
+from seatgate import __version__
+from seatgate.cli.main import COMMANDS
+
+PYTHONS = os.environ.get("SEATGATE_PYTHONS", "").split()
+
+
+def run(*command, cwd=None, **variables):
+    environ = clean_environ(PYTHONPATH="", **variables)
+    result = subprocess.run(command, cwd=cwd, env=environ, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def run_every_command(seatgate, folder):
+    assert COMMANDS.keys() == {"demo", "keys", "serve", "ask", "stats", "doctor"}, "try the new command here"
+    assert run(*seatgate, "--version", cwd=folder) == f"seatgate {__version__}\n"
+    with Process([*seatgate, "demo"], folder / "demo", FRONT_TOKEN=TOKEN, PYTHONPATH="") as demo:
+        assert call(demo.url + ASK, questions()).status_code == 200
+        assert "<script" in call(demo.url + "/ui").text
+        assert "/decide" in call(demo.url + "/openapi.json").json()["paths"]
+        assert demo.stop() == 0
+    with stub_seat() as (_, settings):
+        settings["FRONT_KEYS"] = str(folder / "keys.json")
+
+        def command(*words):
+            return run(*seatgate, *words, cwd=folder, **settings)
+
+        token = command("keys", "add", "judge").strip()
+        with Process([*seatgate, "serve"], folder / "serve", PYTHONPATH="", **settings) as gateway:
+            settings["FRONT_PORT"] = gateway.url.rpartition(":")[2]
+            assert call(gateway.url + ASK, questions(), token).status_code == 200
+            assert json.loads(command("ask", "Is it down?", "--state", "The page is down.", "--json"))
+            assert "judge" in command("stats")
+            command("doctor")
+            assert gateway.stop() == 0
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    return copy_sources(tmp_path_factory.mktemp("checkout"))
+
+
+@pytest.fixture(scope="module")
+def pyz(checkout):
+    return build(checkout).read_bytes()
+
+
+@pytest.fixture
+def venv(tmp_path):
+    """Holds nothing, not even pip."""
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    return tmp_path / "venv"
+
+
+def pip(venv, *words):
+    return run(sys.executable, "-m", "pip", "--python", venv / "bin/python", *words)
+
+
+def check_installed(venv, folder):
+    assert {path.name for path in venv.glob("lib/*/site-packages/*")} == {
+        "seatgate",
+        "shim_stub",
+        f"seatgate-{__version__}.dist-info",
+    }
+    run_every_command([venv / "bin/seatgate"], folder)
+
+
+def test_the_wheel(venv, tmp_path):
+    pip(venv, "wheel", "--wheel-dir", tmp_path / "wheels", copy_sources(tmp_path / "source"))
+    (wheel,) = (tmp_path / "wheels").iterdir()
+    pip(venv, "install", "--no-index", wheel)
+    check_installed(venv, tmp_path)
+
+
+def test_pip_install_from_git(venv, tmp_path):
+    pip(venv, "install", f"git+{ROOT.as_uri()}")
+    check_installed(venv, tmp_path)
+
+
+@pytest.mark.parametrize("python", PYTHONS or [None])
+def test_each_python_builds_the_same_pyz_and_runs_it(python, checkout, pyz, tmp_path):
+    assert python, "name the Pythons to try in SEATGATE_PYTHONS"
+    built = build(checkout, python)
+    assert built.read_bytes() == pyz
+    run_every_command([python, "-I", "-S", "-W", "error::DeprecationWarning", built], tmp_path)
+
+
+def test_building_and_every_command_need_only_loopback(tmp_path):
+    inside = 'ip link set lo up && ip -brief link show up && exec "$@"'
+    again = [sys.executable, "-m", "pytest", __file__, "-k", "each_python", "--basetemp", tmp_path / "inside"]
+    output = run(
+        "unshare", "--map-root-user", "--net", "sh", "-c", inside, "sh", *again, SEATGATE_PYTHONS=sys.executable
+    )
+    assert [line.split()[0] for line in output.splitlines() if ",UP," in line] == ["lo"]
+    assert "1 passed" in output
