@@ -8,7 +8,7 @@ from rig import ROOT
 
 LAYERS = [
     {"__init__", "errors"},
-    {"config", "record", "caller", "admitted"},
+    {"config", "record", "caller", "admitted", "deadline", "threads"},
     {"web", "access", "wire", "admission", "backend", "observe"},
     {"seat", "openapi"},
     {"pipeline"},

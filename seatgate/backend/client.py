@@ -1,9 +1,10 @@
 """The one HTTP client: kept-alive connections to one server, with failures named by how far the request got.
 
-It is built on `http.client`, which unlike `urllib` obeys no proxy variable and follows no redirect.
+Replies are parsed by `http.client`. Unlike `urllib`, it obeys no proxy variable and follows no redirect.
 """
 
 import http.client
+import io
 import json
 import select
 import socket
@@ -11,10 +12,12 @@ import ssl
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
+
+from seatgate.deadline import TimedSocket
 
 CONNECT_SECONDS = 2.0
 IDLE_SECONDS = 3.0  # vLLM closes an idle connection after 5 s
@@ -62,95 +65,87 @@ def _not_json(constant: str) -> None:
 _decode = json.JSONDecoder(parse_constant=_not_json).decode
 
 
+class _Link(TimedSocket):
+    """A connection, in the shape that `http.client.HTTPResponse` reads from."""
+
+    idle_since = 0.0
+
+    def makefile(self, _mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self, 1 << 16)
+
+    def close(self) -> None:
+        """A response closes its file when it ends, but the connection lives on."""
+
+
 class Client:
     def __init__(self, url: str, tls: ssl.SSLContext | None = None) -> None:
-        parts = urlsplit(url)
-        self._prefix = parts.path.rstrip("/")
-        self._new: partial[http.client.HTTPConnection] = partial(http.client.HTTPConnection, parts.netloc)
-        if parts.scheme == "https":
-            self._new = partial(http.client.HTTPSConnection, parts.netloc, context=tls or ssl.create_default_context())
-        self._idle: deque[tuple[http.client.HTTPConnection, float]] = deque()  # its append and pop need no lock
+        self._url = urlsplit(url)
+        self._tls = (tls or ssl.create_default_context()) if self._url.scheme == "https" else None
+        self._address = self._url.hostname, self._url.port or (443 if self._tls else 80)
+        self._idle: deque[_Link] = deque()  # its append and pop need no lock
 
     def request(
         self, method: str, path: str, body: bytes | None, seconds: float, headers: Mapping[str, str] = JSON_HEADERS
     ) -> Response:
-        deadline = time.monotonic() + seconds
-        exchange = partial(self._exchange, method, self._prefix + path, body, headers, deadline)
+        """The path and the headers are sent as they are, so they must be well formed."""
+        fields = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        length = "" if body is None else f"Content-Length: {len(body)}\r\n"
+        head = f"{method} {self._url.path}{path} HTTP/1.1\r\nHost: {self._url.netloc}\r\n{fields}{length}\r\n"
+        message = head.encode("latin-1") + (body or b"")  # one write, where `HTTPConnection` makes two
         if reused := self._take_idle():
-            try:
-                return exchange(reused)
-            except _Stale:
-                pass  # the server closed it just as we took it; a fresh connection gets one more try
+            with suppress(_Stale):  # the server closed it just as we took it; a fresh connection gets one more try
+                return self._exchange(reused, method, message, seconds)
         try:
-            return exchange(self._connect(min(seconds, CONNECT_SECONDS)))
+            return self._exchange(self._connect(min(seconds, CONNECT_SECONDS)), method, message, seconds)
         except _Stale:
             raise TransportError("closed the connection without a reply") from None
 
     def close(self) -> None:
-        while connection := self._take_idle():
-            connection.close()
+        while link := self._take_idle():
+            link.sock.close()
 
-    def _connect(self, seconds: float) -> http.client.HTTPConnection:
-        connection = self._new(timeout=seconds)
+    def _connect(self, seconds: float) -> _Link:
         try:
-            connection.connect()
+            sock = socket.create_connection(self._address, seconds)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return _Link(self._tls.wrap_socket(sock, server_hostname=self._address[0]) if self._tls else sock)
         except (OSError, UnicodeError) as error:
-            connection.close()
             raise Unreachable(f"cannot be reached ({type(error).__name__})") from error
-        return connection
 
-    def _take_idle(self) -> http.client.HTTPConnection | None:
+    def _take_idle(self) -> _Link | None:
         while True:
             try:
-                connection, since = self._idle.pop()
+                link = self._idle.pop()
             except IndexError:
                 return None
             poller = select.poll()
-            poller.register(connection.sock, select.POLLIN)
-            if time.monotonic() - since < IDLE_SECONDS and not poller.poll(0):  # readable while idle means closed
-                return connection
-            connection.close()
+            poller.register(link.sock, select.POLLIN)
+            if time.monotonic() - link.idle_since < IDLE_SECONDS and not poller.poll(0):  # readable means closed
+                return link
+            link.sock.close()
 
-    def _exchange(
-        self,
-        method: str,
-        path: str,
-        body: bytes | None,
-        headers: Mapping[str, str],
-        deadline: float,
-        connection: http.client.HTTPConnection,
-    ) -> Response:
-        sock, reply = connection.sock, None
-
-        def apply_time_left() -> None:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError
-            sock.settimeout(left)
-
+    def _exchange(self, link: _Link, method: str, message: bytes, seconds: float) -> Response:
+        reply, began = http.client.HTTPResponse(cast(socket.socket, link), method=method), False
         try:
-            apply_time_left()
-            connection.request(method, path, body, headers)
+            link.allow(seconds)
+            link.send(message)
             if _QUICKACK:  # early shims leave Nagle on, and would wait 40 ms for our delayed ACK
-                sock.setsockopt(socket.IPPROTO_TCP, _QUICKACK, 1)
-            reply = connection.getresponse()
-            data = bytearray()
-            while reply.length != 0 and not reply.isclosed():
-                apply_time_left()
-                data += reply.read1(1 << 20)
-                if len(data) > MAX_REPLY_BYTES:
-                    raise http.client.HTTPException
-            if reply.length:
+                link.sock.setsockopt(socket.IPPROTO_TCP, _QUICKACK, 1)
+            reply.begin()
+            began = True
+            data = reply.read(MAX_REPLY_BYTES)
+            if reply.length or len(data) == MAX_REPLY_BYTES:  # cut short, or too long
                 raise http.client.IncompleteRead(b"")
-            reply.close()
         except (OSError, http.client.HTTPException, ValueError) as error:
-            connection.close()
+            link.sock.close()
             if isinstance(error, TimeoutError):
                 raise TimedOut("did not answer in time") from None
-            if reply is None and isinstance(error, (ConnectionError, ssl.SSLEOFError)):
+            if not began and isinstance(error, (ConnectionError, ssl.SSLEOFError)):
                 raise _Stale from None
             raise TransportError("sent a broken reply") from None
         if reply.will_close or len(self._idle) >= MAX_IDLE:
-            connection.close()
+            link.sock.close()
         else:
-            self._idle.append((connection, time.monotonic()))
-        return Response(reply.status, reply.headers, bytes(data))
+            link.idle_since = time.monotonic()
+            self._idle.append(link)
+        return Response(reply.status, reply.headers, data)

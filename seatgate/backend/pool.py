@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from queue import SimpleQueue
+from functools import partial
 from typing import Any, Protocol
 
 from seatgate.admitted import Call, Prompts
@@ -20,6 +20,7 @@ from seatgate.backend.schedule import Pin, Schedule
 from seatgate.caller import Caller, caller_left
 from seatgate.config import Settings
 from seatgate.errors import Refusal
+from seatgate.threads import Threads
 
 
 class Wallet(Protocol):
@@ -78,8 +79,8 @@ class Pool:
         self._lock = threading.Lock()
         self._jobs: dict[tuple[str, bytes, bytes], Job] = {}
         self._running: set[Job] = set()
-        self._granted: SimpleQueue[Job] = SimpleQueue()
-        self._workers = self._peak_queue = 0
+        self._threads = Threads("call")
+        self._peak_queue = 0
         fleet.on_change = self._dispatch
 
     @contextmanager
@@ -160,11 +161,12 @@ class Pool:
                 self._finish_locked(job, no_replica())
         for job, replica in schedule.grants(serving, now):
             job.replica, job.started = replica, now
-            self._running.add(job)
-            self._granted.put(job)
-        while self._workers < len(self._running):
-            threading.Thread(target=self._work, name="call", daemon=True).start()
-            self._workers += 1
+            try:
+                self._threads.run(partial(self._run, job))
+                self._running.add(job)
+            except RuntimeError:
+                schedule.release(job, replica, now)
+                self._finish_locked(job, Refusal("seat_full", "the gateway is out of threads; retry later"))
         self._peak_queue = max(self._peak_queue, len(schedule.queue))
 
     def _withdraw_locked(self, ticket: Ticket) -> None:
@@ -186,10 +188,6 @@ class Pool:
                 ticket.refusal = ticket.refusal or result
                 self._withdraw_locked(ticket)
             ticket.caller.wake()
-
-    def _work(self) -> None:
-        while True:
-            self._run(self._granted.get())
 
     def _run(self, job: Job) -> None:
         assert job.replica is not None

@@ -9,9 +9,10 @@ from contextlib import suppress
 from functools import lru_cache
 from http.client import responses
 from http.server import BaseHTTPRequestHandler
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from wsgiref.handlers import format_date_time
 
+from seatgate.deadline import TimedSocket
 from seatgate.errors import Refusal
 from seatgate.web import framing
 from seatgate.web.messages import Reply, Request, Reserve
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 IDLE_SECONDS = 60.0  # longer than the official SDK keeps a connection, so that the client closes first
 HEAD_SECONDS = 10.0
 BODY_SECONDS = 30.0
-WRITE_SECONDS = 30.0
+WRITE_SECONDS = 60.0
 LINGER_SECONDS = 2.0
 LINGER_BYTES = 16 << 20
 _HANG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
@@ -39,34 +40,14 @@ def encode_reply(reply: Reply, *, closing: bool, head_only: bool = False) -> byt
     return head if head_only else head + reply.body
 
 
-class _DeadlineReader(io.RawIOBase):
-    """A socket's own timeout starts anew with each byte, which a slow sender can stretch for ever."""
-
-    def __init__(self, sock: socket.socket) -> None:
-        self._sock = sock
-        self._deadline = 0.0
-
-    def allow(self, seconds: float) -> None:
-        self._deadline = time.monotonic() + seconds
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if (left := self._deadline - time.monotonic()) <= 0:
-            raise TimeoutError
-        self._sock.settimeout(left)
-        return self._sock.recv_into(buffer)
-
-
 class Connection(BaseHTTPRequestHandler):
     server: "Server"
     request: socket.socket
     protocol_version = "HTTP/1.1"
 
     def setup(self) -> None:
-        self._reader = _DeadlineReader(self.request)
-        self._stream = io.BufferedReader(self._reader)
+        self._io = TimedSocket(self.request)
+        self._stream = io.BufferedReader(self._io)
         self._unread = False  # whether bytes of the current request may still be on their way
 
     def handle(self) -> None:
@@ -76,10 +57,10 @@ class Connection(BaseHTTPRequestHandler):
             if isinstance(self.request, ssl.SSLSocket):
                 self.request.settimeout(HEAD_SECONDS)
                 self.request.do_handshake()
-            self._reader.allow(HEAD_SECONDS)
+            self._io.allow(HEAD_SECONDS)
             while self._stream.peek(1) and self._serve_one():
                 self.server.mark_idle(self.request)
-                self._reader.allow(IDLE_SECONDS)
+                self._io.allow(IDLE_SECONDS)
             if self._unread:
                 self._linger()
 
@@ -99,11 +80,12 @@ class Connection(BaseHTTPRequestHandler):
             reply = self.server.respond(request)
         # Bytes left unread would be taken for the next request.
         closing = self._unread or self.close_connection or self.server.draining
-        self._send(encode_reply(reply, closing=closing, head_only=self.command == "HEAD"))
+        self._io.allow(WRITE_SECONDS)
+        self._io.send(encode_reply(reply, closing=closing, head_only=self.command == "HEAD"))
         return not closing
 
     def _read_request(self) -> Request:
-        self._reader.allow(HEAD_SECONDS)
+        self._io.allow(HEAD_SECONDS)
         try:
             self.raw_requestline, fields = framing.read_head(self._stream)
         except TimeoutError:
@@ -123,10 +105,10 @@ class Connection(BaseHTTPRequestHandler):
     def _read_body(self, headers: dict[str, str], length: int | None, limit: int, reserve: Reserve) -> bytes:
         encoding = framing.content_encoding(headers)
         framing.claim(length or 0, 0, limit, reserve)
-        self._reader.allow(BODY_SECONDS)
+        self._io.allow(BODY_SECONDS)
         try:
             if "expect" in headers and self.request_version == "HTTP/1.1":
-                self._send(b"HTTP/1.1 100 Continue\r\n\r\n")
+                self._io.send(b"HTTP/1.1 100 Continue\r\n\r\n")
             if length is None:
                 body = framing.read_chunked(self._stream, limit, reserve)
             else:
@@ -137,10 +119,6 @@ class Connection(BaseHTTPRequestHandler):
             raise Refusal("caller_left", "the connection broke before the body ended") from None
         self._unread = False
         return framing.decompress(body, encoding, limit, reserve) if encoding else body
-
-    def _send(self, data: bytes) -> None:
-        self.request.settimeout(WRITE_SECONDS)
-        self.request.sendall(data)
 
     def _gone(self) -> bool:
         if (descriptor := self.request.fileno()) < 0:
@@ -153,7 +131,7 @@ class Connection(BaseHTTPRequestHandler):
         """Closing over unread bytes resets the connection, and the reset can destroy the reply on its way."""
         self.server.mark_idle(self.request)
         self.request.shutdown(socket.SHUT_WR)
-        self._reader.allow(LINGER_SECONDS)
+        self._io.allow(LINGER_SECONDS)
         left = LINGER_BYTES
         while left > 0 and (discarded := self._stream.read1(1 << 16)):
             left -= len(discarded)

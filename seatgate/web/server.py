@@ -7,10 +7,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from http.server import ThreadingHTTPServer
 from typing import Any
 
 from seatgate.errors import Refusal, SetupError
+from seatgate.threads import Threads
 from seatgate.web.connection import Connection, encode_reply
 from seatgate.web.messages import Reply, Request, refusal_reply
 
@@ -48,6 +50,7 @@ class Server(ThreadingHTTPServer):
         self.respond, self.refuse, self.tls = respond, refuse, tls
         self.draining = False
         self._max_connections = max_connections
+        self._threads_kept = Threads("connection")
         self._lock = threading.Lock()
         self._idle: dict[socket.socket, float] = {}  # since when, oldest first; includes those still sending a head
         self._busy: set[socket.socket] = set()
@@ -105,7 +108,7 @@ class Server(ThreadingHTTPServer):
     def process_request(self, request: Any, client_address: Any) -> None:
         if self._make_room(request):
             with suppress(RuntimeError):  # the system is out of threads
-                return super().process_request(request, client_address)
+                return self._threads_kept.run(partial(self.process_request_thread, request, client_address))
         if not self.tls:
             with suppress(OSError):
                 request.setblocking(False)

@@ -1,0 +1,35 @@
+"""Socket I/O under one deadline. A socket's own timeout starts anew with each byte, so a trickle never meets it."""
+
+import io
+import socket
+import time
+from typing import Any
+
+SLACK_SECONDS = 0.05
+
+
+class TimedSocket(io.RawIOBase):
+    def __init__(self, sock: socket.socket) -> None:
+        self.sock = sock
+        self._deadline = 0.0
+
+    def allow(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._apply_time_left()
+        return self.sock.recv_into(buffer)
+
+    def send(self, data: bytes) -> None:
+        self._apply_time_left()
+        self.sock.sendall(data)
+
+    def _apply_time_left(self) -> None:
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        # Setting a timeout is a system call that gives up the interpreter's lock, and it is usually right already.
+        if not left <= (self.sock.gettimeout() or 0) <= left + SLACK_SECONDS:
+            self.sock.settimeout(left + SLACK_SECONDS / 2)
