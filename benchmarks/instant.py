@@ -46,14 +46,14 @@ class Instant(asyncio.Protocol):
                 1000 + len(word) if word != "\0" else 0
                 for word in body["prompt"].replace("<|endoftext|>", " \0 ").split()
             ]
-            return {"count": len(ids), "max_model_len": 40960, "tokens": ids}
+            return {"count": len(ids), "max_model_len": 10**7, "tokens": ids}
         if path == b"/v1/systemone":
             answers = {
                 name: {"type": "choice", "choice": "yes", "probabilities": dict.fromkeys(each["criteria"], 0.5)}
                 for name, each in body["questions"].items()
             }
             return {"answers": answers, "effort_used": {"reread": True}, "usage": {"input_tokens": 10**9}}
-        return {"ok": True, "model": self._model, "data": [{"id": self._model, "max_model_len": 40960}]}
+        return {"ok": True, "model": self._model, "data": [{"id": self._model, "max_model_len": 10**7}]}
 
 
 async def serve(port: str, model: str, hold: str, slots: str) -> None:

@@ -51,8 +51,11 @@ class Sizer:
     def tokenize_body(self, text: str) -> bytes:
         return encode({"model": self._model, "prompt": text, "add_special_tokens": False})
 
+    def ids(self, text: str) -> list[int]:
+        return list(self.vllm.call("/tokenize", self.tokenize_body(text)).json()["tokens"])
+
     def state(self, tokens: int) -> str:
-        ids = self.vllm.call("/tokenize", self.tokenize_body(prose(tokens))).json()["tokens"]
+        ids = self.ids(prose(tokens))
         return str(
             self.vllm.call("/detokenize", encode({"model": self._model, "tokens": ids[:tokens]})).json()["prompt"]
         )

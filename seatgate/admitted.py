@@ -1,11 +1,17 @@
 """What admission hands to the backend. The queue takes only a `Call`, so nothing uncounted reaches the model."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 Tokenize = Callable[[str], list[int]]
+
+
+def as_json(ids: Sequence[int]) -> bytes:
+    """With commas between them and no brackets."""
+    return json.dumps(list(ids), separators=(",", ":"))[1:-1].encode()
 
 
 class Overlong(Exception):
@@ -31,6 +37,14 @@ class Prompts:
     head: str
     head_ids: Sequence[int]
     tails: dict[str, Sequence[int]]
+    state_span: tuple[int, int]  # where the state stands in each prompt
+
+    def whole(self, tail: str) -> tuple[str, list[int]]:
+        return self.head + tail, [*self.head_ids, *self.tails[tail]]
+
+    def is_state(self, text: str) -> bool:
+        start, end = self.state_span
+        return len(text) == end - start and (self.head or next(iter(self.tails))).startswith(text, start)
 
     def tail_ids(self, prompt: str) -> Sequence[int] | None:
         """The ids after the head, if `prompt` is one of ours character for character."""
@@ -39,7 +53,7 @@ class Prompts:
     @cached_property
     def head_json(self) -> bytes:
         """The head's ids, each followed by a comma: written once, then relayed twice for every question."""
-        return "".join([f"{token}," for token in self.head_ids]).encode()
+        return as_json(self.head_ids) + b"," if self.head_ids else b""
 
 
 @dataclass(frozen=True, eq=False)

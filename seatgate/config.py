@@ -21,6 +21,12 @@ def _text(value: object) -> str:
     return value.strip()
 
 
+def _token(value: object) -> str:
+    if not (token := _text(value)).isascii():
+        raise ValueError("plain ASCII, as HTTP carries it: look for a curly quote or an accent")
+    return token
+
+
 def _path(value: object) -> Path:
     return Path(_text(value))
 
@@ -31,7 +37,7 @@ def _name(value: object) -> str:
     return name
 
 
-def _url(value: object) -> str:
+def parse_url(value: object) -> str:
     try:
         parts = urlsplit(url := _text(value))
         plain = url.isascii() and not re.search(r"[ @?#]", url)
@@ -42,7 +48,12 @@ def _url(value: object) -> str:
     raise ValueError("a URL such as http://127.0.0.1:8000")
 
 
-def number(kind: type[int] | type[float], low: float, high: float) -> Parser:
+def url_of(host: str, port: int, *, tls: bool) -> str:
+    host = host.strip("[]")
+    return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _number(kind: type[int] | type[float], low: float, high: float) -> Parser:
     def parse(value: object) -> float:
         try:
             if low <= (parsed := kind(str(value))) <= high:
@@ -63,20 +74,20 @@ class Pair:
     """One replica: a shim and the vLLM that it asks."""
 
     name: str = _setting("main", _name)
-    shim: str = _setting("http://127.0.0.1:18191", _url)
-    vllm: str = _setting("http://127.0.0.1:18199", _url)
-    relay_port: int | None = _setting(None, number(int, 1, 65535))
+    shim: str = _setting("http://127.0.0.1:18191", parse_url)
+    vllm: str = _setting("http://127.0.0.1:18199", parse_url)
+    relay_port: int | None = _setting(None, _number(int, 1, 65535))
 
 
 @dataclass(frozen=True)
 class Settings:
     """docs/settings.md says what each is for."""
 
-    token: str | None = _setting(None, _text, shown=False)
+    token: str | None = _setting(None, _token, shown=False)
     token_file: Path | None = _setting(None, _path)
     keys: Path | None = _setting(None, _path)
     bind: str = _setting("127.0.0.1", _text)
-    port: int = _setting(8034, number(int, 0, 65535))
+    port: int = _setting(8034, _number(int, 0, 65535))
     tls_cert: Path | None = _setting(None, _path)
     tls_key: Path | None = _setting(None, _path)
     shim_file: Path = _setting(Path("/model/h2o_lightning_shim.py"), _path)
@@ -84,15 +95,15 @@ class Settings:
     model_name: str | None = _setting(None, _text)
     model_source: str | None = _setting(None, _text)
     model_revision: str | None = _setting(None, _text)
-    cap: int = _setting(32000, number(int, 1, 10**9))
-    max_decisions: int = _setting(64, number(int, 1, 10**4))
-    max_calls: int = _setting(16, number(int, 1, 1024))
-    max_tokens_in_flight: int = _setting(131072, number(int, 1, 10**9))
-    max_requests: int = _setting(512, number(int, 1, 10**4))
-    max_buffered_mib: int = _setting(64, number(int, 16, 10**5))
-    queue_seconds: float = _setting(120.0, number(float, 0.1, 86400))
-    upstream_seconds: float = _setting(300.0, number(float, 0.1, 86400))
-    drain_seconds: float = _setting(120.0, number(float, 0, 86400))
+    cap: int = _setting(32000, _number(int, 1, 10**9))
+    max_decisions: int = _setting(64, _number(int, 1, 10**4))
+    max_calls: int = _setting(16, _number(int, 1, 1024))
+    max_tokens_in_flight: int = _setting(131072, _number(int, 1, 10**9))
+    max_requests: int = _setting(512, _number(int, 1, 10**4))
+    max_buffered_mib: int = _setting(64, _number(int, 16, 10**5))
+    queue_seconds: float = _setting(120.0, _number(float, 0.1, 86400))
+    upstream_seconds: float = _setting(300.0, _number(float, 0.1, 86400))
+    drain_seconds: float = _setting(120.0, _number(float, 0, 86400))
     replicas: tuple[Pair, ...] = (Pair(),)
 
     def default_token(self) -> str | None:
@@ -100,7 +111,7 @@ class Settings:
         if self.token_file is None:
             return self.token
         try:
-            return _text(read_text(self.token_file, "the token file"))
+            return _token(read_text(self.token_file, "the token file"))
         except ValueError as rule:
             raise SetupError(f"the token file {self.token_file} must hold {rule}") from None
 

@@ -136,13 +136,12 @@ def _count(visit: Visit, read: Callable[[Json], Ask], caller: Caller, reserve: R
         ask = read(decode_body(raw, request.headers.get("content-type", "")))
         record.questions, record.calls = sum(map(len, ask.calls)), len(ask.calls)
         state, escaped = escape_markers(seat.renderer.state_text(ask.state))
-        standing = seat.fleet.ready()
-        joiner_id = standing.report.joiner_id if standing.report and seat.audit.trusted else None
-        count = Counter(seat.renderer, tokenize, standing.cap, joiner_id).count(state, ask.calls, ask.place_of)
+        cap = seat.fleet.ready().cap
+        count = Counter(seat.renderer, tokenize, cap, seat.joiner_id()).count(state, ask.calls, ask.place_of)
     record.max_prompt_tokens = max(size.largest for size in count.sizes)
     record.total_tokens = sum(size.total for size in count.sizes)
     record.shared_head_tokens = sum(size.shared for size in count.sizes)
-    return ask, state, Verdict(count, standing.cap, escaped)
+    return ask, state, Verdict(count, cap, escaped)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from seatgate.pipeline import Visit, count_only, decide, handle
 from seatgate.record import Record
 from seatgate.seat import Seat
 from seatgate.web.messages import Reply, Request, json_reply
-from seatgate.wire.decide import read_decide, read_shared
+from seatgate.wire.decide import read_decide, read_shared, route_for
 from seatgate.wire.systemone import Ask, Json, read_systemone
 
 OPEN = "open"
@@ -25,7 +25,7 @@ class Route:
     scope: str
     handler: Callable[[Visit], Reply]
     description: str
-    takes: str | None = None  # this and the next name schemas in openapi.py
+    takes: str | None = None  # this and the next name schemas in wire/schemas.py
     gives: str | None = None
 
     @property
@@ -34,25 +34,18 @@ class Route:
         return self.scope != "decide"
 
 
-def _systemone(visit: Visit) -> Reply:
-    return decide(visit, read_systemone)
+def _read(visit: Visit, route: str, body: Json) -> Ask:
+    if route == "/decide/shared":
+        return read_shared(body, visit.seat.settings.max_decisions)
+    return read_decide(body) if route == "/decide" else read_systemone(body)
 
 
 def _decide(visit: Visit) -> Reply:
-    return decide(visit, read_decide)
-
-
-def _shared(visit: Visit) -> Reply:
-    return decide(visit, partial(read_shared, max_decisions=visit.seat.settings.max_decisions))
+    return decide(visit, partial(_read, visit, visit.request.path))
 
 
 def _count(visit: Visit) -> Reply:
-    def read(body: Json) -> Ask:
-        if "decisions" in body and "questions" not in body:
-            return read_shared(body, visit.seat.settings.max_decisions)
-        return read_decide(body) if "question" in body and "questions" not in body else read_systemone(body)
-
-    return count_only(visit, read)
+    return count_only(visit, lambda body: _read(visit, route_for(body), body))
 
 
 def _models(visit: Visit) -> Reply:
@@ -93,9 +86,9 @@ def _openapi(_: Visit) -> Reply:
 
 ROUTES = {
     "/decide": Route("POST", "decide", _decide, "One decision", "DecideRequest", "DecideReply"),
-    "/decide/shared": Route("POST", "decide", _shared, "Decisions on one state", "SharedRequest", "SharedReply"),
-    "/v1/systemone": Route("POST", "decide", _systemone, "Questions on one state", "Questions", "Answers"),
-    "/api/alpha/decisions": Route("POST", "decide", _systemone, "The same as /v1/systemone", "Questions", "Answers"),
+    "/decide/shared": Route("POST", "decide", _decide, "Decisions on one state", "SharedRequest", "SharedReply"),
+    "/v1/systemone": Route("POST", "decide", _decide, "Questions on one state", "Questions", "Answers"),
+    "/api/alpha/decisions": Route("POST", "decide", _decide, "The same as /v1/systemone", "Questions", "Answers"),
     "/v1/count": Route("POST", "decide", _count, "The verdict and counts, with no model call", "AnyRequest", "Count"),
     "/v1/models": Route("GET", "decide", _models, "The model that is served", gives="Models"),
     "/health": Route("GET", OPEN, _health, "Whether a replica is in service, and the cap", gives="Health"),

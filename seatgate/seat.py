@@ -1,7 +1,6 @@
 """The gateway's parts, built from the settings, and their state as one snapshot. Building starts nothing."""
 
 import json
-from collections.abc import Iterable
 from typing import Any
 
 from seatgate.access.keyring import Keyring
@@ -10,7 +9,7 @@ from seatgate.access.room import Room
 from seatgate.admission.audit import Audit
 from seatgate.admission.count import JOINER
 from seatgate.admission.renderer import Renderer
-from seatgate.admitted import Prompts
+from seatgate.admission.reuse import Reuse
 from seatgate.backend.fleet import Fleet
 from seatgate.backend.gate import Gate
 from seatgate.backend.pool import Pool
@@ -34,11 +33,17 @@ class Seat:
         self.fleet = Fleet(settings, self.renderer.served_model, JOINER, self.observer.notify)
         self.pool = Pool(self.fleet, settings)
         self.audit = Audit(self.fleet.tokenize, self.observer.notify)
+        reuse = Reuse(self.pool.prompts_in_flight, self.fleet.tokenize, self.joiner_id)
         self.relays = {
-            pair: Relay(replica, self._reusable_prompts, settings.upstream_seconds)
+            pair: Relay(replica, settings.upstream_seconds, reuse.ids_json)
             for pair, replica in zip(settings.replicas, self.fleet.replicas, strict=True)
             if pair.relay_port
         }
+
+    def joiner_id(self) -> int | None:
+        """None while the seam may not be used."""
+        report = self.fleet.standing.report
+        return report.joiner_id if report and self.audit.trusted and self.renderer.frame else None
 
     def reload_keys(self, *, force: bool = False) -> None:
         if not self.keyring.reload(force=force):
@@ -53,7 +58,6 @@ class Seat:
         """Open to anyone, so it names no address, path or key."""
         standing = self.fleet.standing
         troubles = {replica.name: replica.health.trouble for replica in self.fleet.replicas}
-        by_seam = standing.report and standing.report.joiner_id is not None and self.renderer.frame
         health: dict[str, Any] = {
             "status": "ok" if standing.serving else "unavailable",
             "model": self.renderer.model,
@@ -63,7 +67,7 @@ class Seat:
             "max_decisions": self.settings.max_decisions,
             "max_questions_per_call": QUESTIONS_PER_CALL,
             "orderings": ["none"],
-            "counting": standing.report and ("seam" if by_seam and self.audit.trusted else "whole"),
+            "counting": standing.report and ("whole" if self.joiner_id() is None else "seam"),
             "replicas": [{"name": name, "healthy": not why, "trouble": why} for name, why in troubles.items()],
             "warnings": [],
         }
@@ -96,6 +100,3 @@ class Seat:
             "max_tokens_in_flight": self.settings.max_tokens_in_flight,
             "model": self.renderer.model,
         }
-
-    def _reusable_prompts(self) -> Iterable[Prompts]:
-        return self.pool.prompts_in_flight() if self.audit.trusted else ()

@@ -8,6 +8,7 @@ from rig import STUB_FILES
 
 from seatgate.admission.count import JOINER, Counter, common_length
 from seatgate.admission.renderer import Renderer
+from seatgate.admission.reuse import state_ids
 from seatgate.admitted import Overlong
 from seatgate.config import Settings
 from shim_stub.tokenizer import encode
@@ -57,6 +58,21 @@ def test_one_call_gives_the_counts_and_ids_of_every_prompt_tokenized_whole():
         for question in body["questions"].values():
             prompt = RENDERER.prompt(state, question)
             assert [*result.prompts.head_ids, *result.prompts.tail_ids(prompt)] == encode(prompt)
+
+
+def test_the_bare_states_ids_are_spliced_exactly_or_not_at_all():
+    rng, spliced = random.Random(8), 0
+    for _ in range(600):
+        body = awkward.request(rng, rng.choice([30, 400]))
+        state = RENDERER.state_text(body["state"])
+        prompts = count(state, body["questions"])[0].prompts
+        assert prompts.is_state(state) and not prompts.is_state(state[1:] + "~")
+        if ids := state_ids(prompts, encode, JOINER_ID):
+            assert ids == encode(state), state
+            spliced += 1
+    assert spliced > 200
+    no_boundaries = count(prose(2000), noul("a"), tokenizer=by_threes, joiner_id=0)[0].prompts
+    assert state_ids(no_boundaries, by_threes, 0) is None
 
 
 def by_threes(text):

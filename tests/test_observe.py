@@ -152,6 +152,13 @@ def test_the_ledger_is_bounded_and_forgets_old_slow_requests(monkeypatch):
     assert (book.slowest(2999)[0].id, book.slowest(9999)) == ("2100", [])
 
 
+def test_a_flood_of_one_refusal_hides_no_other():
+    book = Ledger()
+    for index, why in enumerate(["answer_withheld", *["token_quota"] * 99]):
+        book.add(Record(str(index), key="a", outcome="refused", reason=why), 0)
+    assert [record.id for record in book.refusals] == ["0", "95", "96", "97", "98", "99"]
+
+
 def test_a_stalled_reader_costs_log_lines_and_never_blocks(monkeypatch):
     monkeypatch.setattr(log, "MAX_PENDING", 100)
     reader, writer = os.pipe()

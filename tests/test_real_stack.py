@@ -18,6 +18,7 @@ from rig import ASK, ROOT, STUB_FILES, TOKEN, clean_environ, decisions, eventual
 
 from seatgate.admission.count import JOINER, Counter
 from seatgate.admission.renderer import Renderer
+from seatgate.admission.reuse import state_ids
 from seatgate.backend.relay import Relay
 from seatgate.backend.replica import Replica
 from seatgate.cli.gateway import relay_server
@@ -108,14 +109,19 @@ def test_counts_equal_the_shims_and_the_relay_changes_no_answer(stacks, language
 
 def test_counts_and_ids_of_awkward_text_equal_those_of_whole_prompts(files):
     renderer, rng, (joiner_id,) = Renderer(Settings(**files)), random.Random(6), tokenize(JOINER)
+    spliced = 0
     for _ in range(400):
-        body = awkward.request(rng)
+        body = awkward.request(rng, rng.choice([30, 300]))
         state = renderer.state_text(body["state"])
         count = Counter(renderer, tokenize, 32000, joiner_id).count(state, [body["questions"]], lambda *_: ())
         whole = {text: tokenize(text) for text in [renderer.prompt(state, each) for each in body["questions"].values()]}
         id_lists = [whole[renderer.prompt(state, each)] for each in body["questions"].values()]
         assert count.sizes[0][:2] == awkward.plain_count(id_lists), body
         assert {text: [*count.prompts.head_ids, *count.prompts.tail_ids(text)] for text in whole} == whole
+        if ids := state_ids(count.prompts, tokenize, joiner_id):
+            assert ids == tokenize(state), state
+            spliced += 1
+    assert spliced > 100
 
 
 def test_an_escaped_marker_is_no_control_token(stacks):
@@ -138,14 +144,14 @@ def test_the_doctor_finds_the_seat_sound(stacks):
     assert "the shim goes through it" in result.stdout
 
 
-@pytest.mark.parametrize("order", itertools.permutations(["vllm", "shim", "gateway"]), ids="-".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(["vllm", "shim", "gateway"])), ids="-".join)
 def test_a_cold_start_in_any_order(files, order):
     """The vLLM is not ours to restart, so it "starts" when a plain pass-through to it begins to listen."""
     port = free_port()
     with Stack(files, relay=True, vllm=f"http://127.0.0.1:{port}") as stack:
 
         def vllm():
-            door = relay_server(Relay(Replica(Pair(vllm=VLLM), ""), lambda: (), 60), listen("127.0.0.1", port))
+            door = relay_server(Relay(Replica(Pair(vllm=VLLM), ""), 60), listen("127.0.0.1", port))
             door.start()
             stack.callback(door.stop_accepting)
 

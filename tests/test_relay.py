@@ -44,6 +44,13 @@ def test_vllm_gets_the_ids_of_the_text_that_it_gets_without_the_relay(rigs, no_a
         assert len(prompts(relayed, "/tokenize")) == 1
 
 
+@pytest.mark.parametrize("count", [1, 64])
+def test_a_long_state_is_tokenized_once_in_all(rigs, no_audit, count):
+    rig, state = rigs(relay=True), "The checkout page returns an error. " * 1500
+    assert rig.post("/decide/shared", decisions(count, state)).ok
+    assert len(state) < sum(map(len, prompts(rig, "/tokenize"))) < 1.5 * len(state)
+
+
 def test_only_the_exact_prompt_of_a_call_in_flight_is_touched(rigs, no_audit):
     rig = rigs(relay=True)
     release, body = rig.hold(), questions(2)

@@ -24,8 +24,7 @@ class Audit:
         """Now and then, have one of these prompts tokenized whole, on a thread of its own."""
         if prompts and prompts.head and time.monotonic() >= self._due and self._turn.acquire(blocking=False):
             self._due = time.monotonic() + INTERVAL_SECONDS
-            tail, tail_ids = random.choice(list(prompts.tails.items()))
-            sample = prompts.head + tail, [*prompts.head_ids, *tail_ids]
+            sample = prompts.whole(random.choice(list(prompts.tails)))
             threading.Thread(target=self._check, args=sample, name="audit", daemon=True).start()
 
     def _check(self, text: str, ids: list[int]) -> None:

@@ -75,31 +75,29 @@ class Counter:
                 except Unrenderable as problem:
                     raise invalid(place_of(index, name), str(problem)) from None
         try:
-            head = self._head(state, next(iter(calls[0].values())), tails)
-            return (head is not None and self._by_seam(head, tails)) or self._each_whole(state, calls)
+            return self._by_seam(state, next(iter(calls[0].values())), tails) or self._each_whole(state, calls)
         except Overlong as overlong:
             return Count([Size(overlong.at_least, overlong.at_least, 0, 0)], lower_bound=True)
 
-    def _head(self, state: str, first_question: object, tails: list[list[Any]]) -> str | None:
-        """The text before the seam, once the renderer confirms it with the real state."""
+    def _by_seam(self, state: str, first_question: object, calls: list[list[Any]]) -> Count | None:
+        """None unless both the renderer, given the real state, and the tokenizer confirm the seam."""
         frame = self._renderer.frame
-        if frame is None or self._joiner_id is None or any(None in call for call in tails):
+        if frame is None or self._joiner_id is None or any(None in call for call in calls):
             return None
-        head = frame.before + state + frame.after
-        return head if self._renderer.prompt(state, first_question) == head + tails[0][0] else None
-
-    def _by_seam(self, head: str, calls: list[list[Any]]) -> Count | None:
+        head, span = frame.before + state + frame.after, (len(frame.before), len(frame.before) + len(state))
+        if self._renderer.prompt(state, first_question) != head + calls[0][0]:
+            return None
         tails = sorted(dict.fromkeys(tail for call in calls for tail in call), key=len)
         texts = [head + tails[0], *tails]
         if len(calls) == len(calls[0]) == 1:  # one question needs no seam
             only = array("I", self._alone(texts[0]))
-            return Count([_size([only], 0)], prompts=Prompts("", (), {texts[0]: only}))
+            return Count([_size([only], 0)], prompts=Prompts("", (), {texts[0]: only}, span))
         batches = self._batches(texts)
         # Far past the cap, the exact figure is not worth the tokenizer's time. A repeated rubric is not far past it.
         may_stop = len(batches) > 1 and self._unshared_bytes(head, calls) > self._budget
         counted: list[Sequence[int]] = []
         for batch in batches:
-            if (pieces := self._together(batch)) is None:
+            if (pieces := tokenize_together(batch, self._tokenize, self._joiner_id)) is None:
                 return None
             counted += pieces
             whole, ids = counted[0], dict(zip(tails, counted[1:], strict=False))
@@ -113,7 +111,7 @@ class Counter:
             sizes = [_size([ids[tail] for tail in call if tail in ids], seam) for call in calls]
             if may_stop and len(ids) < len(tails) and any(size.total > self._cap for size in sizes):
                 return Count(sizes, lower_bound=True)
-        return Count(sizes, prompts=Prompts(head, whole[:seam], ids))
+        return Count(sizes, prompts=Prompts(head, whole[:seam], ids, span))
 
     def _each_whole(self, state: str, calls: list[dict[str, Any]]) -> Count:
         sizes: list[Size] = []
@@ -156,21 +154,22 @@ class Counter:
         self._screen(text)
         return self._tokenize(text)
 
-    def _together(self, texts: list[str]) -> list[Sequence[int]] | None:
-        """Each text's ids, or None if the joiner did not separate them."""
-        try:
-            ids = self._tokenize(JOINER.join(texts))
-        except Overlong:  # vLLM limits one call, which says nothing about any one of the texts
-            if len(texts) == 1:
-                raise
-            first, second = self._together(texts[: len(texts) // 2]), self._together(texts[len(texts) // 2 :])
-            return first and second and first + second
-        assert self._joiner_id is not None
-        ids.append(self._joiner_id)
-        pieces: list[Sequence[int]] = []
-        start = 0
-        while start < len(ids):
-            end = ids.index(self._joiner_id, start)
-            pieces.append(array("I", ids[start:end]))
-            start = end + 1
-        return pieces if len(pieces) == len(texts) else None
+
+def tokenize_together(texts: list[str], tokenize: Tokenize, joiner_id: int) -> list[Sequence[int]] | None:
+    """Each text's ids from one call, or None if the joiner did not separate them."""
+    try:
+        ids = tokenize(JOINER.join(texts))
+    except Overlong:  # vLLM limits one call, which says nothing about any one of the texts
+        if len(texts) == 1:
+            raise
+        half = len(texts) // 2
+        first, second = (tokenize_together(part, tokenize, joiner_id) for part in (texts[:half], texts[half:]))
+        return first and second and first + second
+    ids.append(joiner_id)
+    pieces: list[Sequence[int]] = []
+    start = 0
+    while start < len(ids):
+        end = ids.index(joiner_id, start)
+        pieces.append(array("I", ids[start:end]))
+        start = end + 1
+    return pieces if len(pieces) == len(texts) else None

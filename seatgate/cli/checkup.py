@@ -61,7 +61,7 @@ def check_replicas(settings: Settings, renderer: Renderer) -> Iterator[Finding]:
 def _stand_in_for_relay(stack: ExitStack, replica: Replica, port: int) -> None:
     """While the gateway is stopped, a shim that points at its relay would reach nothing."""
     with suppress(SetupError):  # the port is taken, as it is by a running gateway
-        server = relay_server(Relay(replica, lambda: (), PATIENCE_SECONDS), listen("127.0.0.1", port))
+        server = relay_server(Relay(replica, PATIENCE_SECONDS), listen("127.0.0.1", port))
         server.start()
         stack.callback(server.stop_accepting)
 

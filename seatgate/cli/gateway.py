@@ -7,7 +7,7 @@ from functools import partial
 
 from seatgate import __version__, routes
 from seatgate.backend import relay
-from seatgate.config import Settings
+from seatgate.config import Settings, url_of
 from seatgate.errors import Refusal, SetupError
 from seatgate.observe.log import Log
 from seatgate.seat import Seat
@@ -72,8 +72,7 @@ class Gateway:
         address = self.server.socket.getsockname()
         if not isinstance(address, tuple):
             return f"unix:{address!s}"
-        host, port = address[:2]
-        return f"{'https' if self.server.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        return url_of(*address[:2], tls=bool(self.server.tls))
 
     def start(self) -> None:
         self._log.start()

@@ -8,8 +8,9 @@ from http.client import HTTPMessage
 from pathlib import Path
 
 from seatgate.backend.client import JSON_HEADERS, Client, Response, TransportError, Unreachable
-from seatgate.config import Settings, load_settings, setting_parsers
+from seatgate.config import Settings, load_settings, parse_url, url_of
 from seatgate.errors import Refusal, SetupError
+from seatgate.wire.decide import route_for
 from seatgate.wire.decode import MAX_BODY_BYTES
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "127.0.0.1": "127.0.0.1", "localhost": "localhost", "::": "::1", "::1": "::1"}
@@ -33,10 +34,8 @@ class Remote:
         token = (Settings(token_file=args.token_file) if args.token_file else settings).default_token()
         if token is None:
             raise SetupError("there is no token; pass --token-file, or set FRONT_TOKEN or FRONT_TOKEN_FILE")
-        if max(token) > "\xff":
-            raise SetupError("the token holds a character that HTTP cannot carry, such as a curly quote; copy it anew")
         try:
-            self.url: str = setting_parsers()["shim"](_own_url(settings) if args.url is None else args.url)
+            self.url: str = parse_url(_own_url(settings) if args.url is None else args.url)
         except ValueError:
             raise SetupError("--url must be the gateway's address, such as http://127.0.0.1:8034") from None
         self._client = Client(self.url, _trust(args, settings) if self.url.lower().startswith("https:") else None)
@@ -84,21 +83,13 @@ def _route(body: bytes) -> str:
         request = json.loads(body)
     except (ValueError, RecursionError):
         request = None
-    match request:
-        case {"questions": _}:
-            pass
-        case {"decisions": _}:
-            return "/decide/shared"
-        case {"question": _}:
-            return "/decide"
-    return "/v1/systemone"
+    return route_for(request if isinstance(request, dict) else {})
 
 
 def _own_url(settings: Settings) -> str:
     if settings.port == 0:
         raise SetupError("port is 0, so the gateway chose its own; pass --url with the address that it printed")
-    host = _LOOPBACK.get(settings.bind, settings.bind)
-    return f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{settings.port}"
+    return url_of(_LOOPBACK.get(settings.bind, settings.bind), settings.port, tls=bool(settings.tls_cert))
 
 
 def _trust(args: argparse.Namespace, settings: Settings) -> ssl.SSLContext:

@@ -9,7 +9,7 @@ from seatgate.record import Record
 
 ROLE_SAMPLES, KEY_SAMPLES = 1024, 256
 MAX_KEYS = 4096
-LISTED = 20
+LISTED, LISTED_ALIKE = 20, 5
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Ledger:
         self.windows.add(record, answered)
         if reason:
             self.reasons[reason] += 1
-            self.refusals.append(record)
+            self._note_refusal(record)
         else:
             self.duration.add(record.total_ms / 1000)
         self._note_if_slow(record, int(uptime // 60))
@@ -61,6 +61,13 @@ class Ledger:
         first = uptime // 60 - KEPT_WINDOWS // 60
         records = [record for minute, listed in self._slowest if minute > first for record in listed]
         return sorted(records, key=_slowest_first)[:LISTED]
+
+    def _note_refusal(self, record: Record) -> None:
+        """One key's flood of one refusal must not push every other out of the list."""
+        alike = [at for at, each in enumerate(self.refusals) if (each.key, each.reason) == (record.key, record.reason)]
+        if len(alike) >= LISTED_ALIKE:
+            del self.refusals[alike[0]]
+        self.refusals.append(record)
 
     def _note_if_slow(self, record: Record, minute: int) -> None:
         if not self._slowest or self._slowest[-1][0] != minute:

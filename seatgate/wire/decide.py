@@ -13,6 +13,13 @@ MIN_OPTIONS, MAX_OPTIONS = 2, 16
 _Slot = tuple[str, int, str, list[str]]  # a decision's id, its call, its field in that call, its option ids
 
 
+def route_for(body: Json) -> str:
+    """The route that takes a body of this shape."""
+    if "questions" not in body and "decisions" in body:
+        return "/decide/shared"
+    return "/decide" if "questions" not in body and "question" in body else "/v1/systemone"
+
+
 def read_decide(body: Json) -> Ask:
     calls, slots = _split([body], [()])
 

@@ -12,6 +12,7 @@ from seatgate.errors import Place, Refusal, invalid
 MAX_BODY_BYTES = 4 << 20
 MAX_DEPTH = 128
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_encode_strictly = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
 
 
 def decode_body(raw: bytes, content_type: str = "") -> dict[str, Any]:
@@ -29,7 +30,7 @@ def decode_body(raw: bytes, content_type: str = "") -> dict[str, Any]:
     if raw.count(b"{") + raw.count(b"[") > MAX_DEPTH and any(depth > MAX_DEPTH for depth, _ in levels(body)):
         raise invalid((), too_deep)
     try:
-        json.dumps(body, ensure_ascii=False, allow_nan=False, check_circular=False).encode()
+        _encode_strictly(body).encode()
     except UnicodeError:
         place = find(body, lambda value: holds_text(value, _SURROGATE)) or ()
         raise invalid(place, "a lone surrogate is not text; send whole characters") from None
