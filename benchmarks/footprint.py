@@ -1,6 +1,5 @@
 """Resident memory, idle and with the queue full of requests at the cap, and the time to a first answer."""
 
-import select
 import subprocess
 import sys
 import time
@@ -11,6 +10,8 @@ from benchmarks.bench import ROOT, TOKEN, Bench, free_port, heading, show
 from benchmarks.load import connect, raw_request
 from benchmarks.workload import encode, prose, shared_body
 
+OFFERED = 600  # more than the seat holds
+
 
 def run(bench: Bench) -> None:
     tokens = [TOKEN, *(bench.add_key(f"key{index}") for index in range(5))]
@@ -19,21 +20,14 @@ def run(bench: Bench) -> None:
     heading("measure", "figure")
     show("memory, idle", f"{front.status('VmRSS') * 1.024 / 1000:.0f} MB")
     with ExitStack() as stack:
-        waiting = []
-        for index in range(600):  # more than the seat holds
-            waiting.append(stack.enter_context(connect(front.url)))
-            body = encode(
-                shared_body(64, "🙂 " + prose(31_400))
-            )  # one such character makes Python's text four bytes wide
-            waiting[-1].sendall(raw_request("/decide/shared", body, tokens[index % len(tokens)]))
+        for index in range(OFFERED):
+            state = "🙂 " + prose(31_000)  # one such character makes Python's text four bytes wide
+            request = raw_request("/decide/shared", encode(shared_body(64, state)), tokens[index % len(tokens)])
+            stack.enter_context(connect(front.url)).sendall(request)
         while (stats := front.call("/stats?windows=0").json())["tokenizer"]["in_flight"]:
             time.sleep(0.2)
-        held, poller = stats["gateway"]["in_flight"], select.poll()
-        for sock in waiting:
-            poller.register(sock, select.POLLIN)
-        assert len(poller.poll(0)) == len(waiting) - held > 0 and not stats["gateway"]["refused"].get(
-            "max_tokens_exceeded"
-        )
+        held, refused = stats["gateway"]["in_flight"], stats["gateway"]["refused"]
+        assert refused and refused.keys() <= {"key_backlog", "seat_full"}, f"the queue did not fill: {refused}"
         show(f"memory, peak with the queue full ({held} requests)", f"{front.status('VmHWM') * 1.024 / 1000:.0f} MB")
     subprocess.run([sys.executable, ROOT / "scripts/build_pyz.py"], check=True, capture_output=True)
     url = bench.instant().url

@@ -32,22 +32,27 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Prompts:
-    """A request's prompts with their token ids. Each prompt is the head followed by one tail."""
+    """A request's prompts with their token ids. Each prompt is the head followed by one tail.
 
-    head: str
+    They are held as UTF-8, because a single emoji makes a string four bytes wide throughout.
+    """
+
+    head: bytes
     head_ids: Sequence[int]
-    tails: dict[str, Sequence[int]]
-    state_span: tuple[int, int]  # where the state stands in each prompt
+    tails: dict[bytes, Sequence[int]]
+    state_span: tuple[int, int]  # the characters that the state takes in each prompt
 
-    def whole(self, tail: str) -> tuple[str, list[int]]:
-        return self.head + tail, [*self.head_ids, *self.tails[tail]]
+    def whole(self, tail: bytes | None = None) -> tuple[str, list[int]]:
+        """One prompt and its ids; by default the shortest."""
+        tail = tail or next(iter(self.tails))
+        return (self.head + tail).decode(), [*self.head_ids, *self.tails[tail]]
 
     def is_state(self, text: str) -> bool:
         start, end = self.state_span
-        return len(text) == end - start and (self.head or next(iter(self.tails))).startswith(text, start)
+        return len(text) == end - start and (self.head or next(iter(self.tails))).decode().startswith(text, start)
 
-    def tail_ids(self, prompt: str) -> Sequence[int] | None:
-        """The ids after the head, if `prompt` is one of ours character for character."""
+    def tail_ids(self, prompt: bytes) -> Sequence[int] | None:
+        """The ids after the head, if `prompt` is one of ours byte for byte."""
         return self.tails.get(prompt[len(self.head) :]) if prompt.startswith(self.head) else None
 
     @cached_property

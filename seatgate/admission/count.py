@@ -91,7 +91,7 @@ class Counter:
         texts = [head + tails[0], *tails]
         if len(calls) == len(calls[0]) == 1:  # one question needs no seam
             only = array("I", self._alone(texts[0]))
-            return Count([_size([only], 0)], prompts=Prompts("", (), {texts[0]: only}, span))
+            return Count([_size([only], 0)], prompts=Prompts(b"", (), {texts[0].encode(): only}, span))
         batches = self._batches(texts)
         # Far past the cap, the exact figure is not worth the tokenizer's time. A repeated rubric is not far past it.
         may_stop = len(batches) > 1 and self._unshared_bytes(head, calls) > self._budget
@@ -111,7 +111,8 @@ class Counter:
             sizes = [_size([ids[tail] for tail in call if tail in ids], seam) for call in calls]
             if may_stop and len(ids) < len(tails) and any(size.total > self._cap for size in sizes):
                 return Count(sizes, lower_bound=True)
-        return Count(sizes, prompts=Prompts(head, whole[:seam], ids, span))
+        held = {tail.encode(): tail_ids for tail, tail_ids in ids.items()}
+        return Count(sizes, prompts=Prompts(head.encode(), whole[:seam], held, span))
 
     def _each_whole(self, state: str, calls: list[dict[str, Any]]) -> Count:
         sizes: list[Size] = []
