@@ -2,7 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from seatgate import __version__
@@ -11,6 +13,8 @@ from seatgate.observe.log import Log
 from seatgate.observe.metrics import exposition
 from seatgate.record import Record
 
+BATCH = 64  # summing records together, with the processor's cache warm, is far cheaper than one by one
+
 
 class Observer:
     def __init__(self, log: Log, snapshot: Callable[[bool], dict[str, Any]]) -> None:
@@ -18,29 +22,32 @@ class Observer:
         self._log, self._snapshot = log, snapshot
         self._lock = threading.Lock()
         self._ledger = Ledger()
+        self._unsummed: deque[tuple[Record, float]] = deque()
         self._started, self._start_time = time.monotonic(), time.time()
 
     def publish(self, record: Record) -> None:
         self._log.add("error" if record.outcome == "failed" else "info", "request", record.fields())
-        with self._lock:
-            self._ledger.add(record, time.monotonic() - self._started)
+        self._unsummed.append((record, time.monotonic() - self._started))
+        if len(self._unsummed) >= BATCH:
+            with self._up_to_date():
+                pass
 
     def notify(self, level: str, event: str, fields: dict[str, Any]) -> None:
         self._log.add(level, event, fields | {"time": time.time()})
 
     def roll_window(self) -> None:
         snapshot = self._snapshot(True)
-        with self._lock:
+        with self._up_to_date():
             self._ledger.windows.roll(snapshot, time.time())
 
     def metrics(self) -> str:
         live = self._snapshot(False) | {"start_time": self._start_time, "dropped_log_lines": self._log.dropped}
-        with self._lock:
+        with self._up_to_date():
             return exposition(self._ledger, live)
 
     def stats(self, windows: int) -> dict[str, Any]:
         live, ledger = self._snapshot(False), self._ledger
-        with self._lock:
+        with self._up_to_date():
             uptime = time.monotonic() - self._started
             gateway = ledger.gateway.summary(uptime) | {
                 "in_flight": sum(live["requests_by_key"].values()),
@@ -71,6 +78,14 @@ class Observer:
                 "slowest": [record.fields() for record in ledger.slowest(uptime)],
                 "windows": ledger.windows.latest(windows),
             }
+
+    @contextmanager
+    def _up_to_date(self) -> Iterator[None]:
+        """Holds the ledger, with every published record in it."""
+        with self._lock:
+            for _ in range(len(self._unsummed)):
+                self._ledger.add(*self._unsummed.popleft())
+            yield
 
 
 def _replica_gauges(replica: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:

@@ -6,9 +6,9 @@ import socket
 import ssl
 import time
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from http.client import responses
-from http.server import BaseHTTPRequestHandler
+from socketserver import BaseRequestHandler
 from typing import TYPE_CHECKING
 from wsgiref.handlers import format_date_time
 
@@ -40,10 +40,9 @@ def encode_reply(reply: Reply, *, closing: bool, head_only: bool = False) -> byt
     return head if head_only else head + reply.body
 
 
-class Connection(BaseHTTPRequestHandler):
+class Connection(BaseRequestHandler):
     server: "Server"
     request: socket.socket
-    protocol_version = "HTTP/1.1"
 
     def setup(self) -> None:
         self._io = TimedSocket(self.request)
@@ -52,7 +51,7 @@ class Connection(BaseHTTPRequestHandler):
 
     def handle(self) -> None:
         with suppress(OSError):  # the peer left, stayed silent or failed its handshake: nobody is there to tell
-            if self.request.family != socket.AF_UNIX:
+            if isinstance(self.client_address, tuple):  # not so on a Unix socket from systemd
                 self.request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if isinstance(self.request, ssl.SSLSocket):
                 self.request.settimeout(HEAD_SECONDS)
@@ -69,9 +68,10 @@ class Connection(BaseHTTPRequestHandler):
 
     def _serve_one(self) -> bool:
         """Answer one request, and say whether the connection may carry another."""
-        self._unread, self.command = True, ""
+        self._unread, head = True, None
         try:
-            request = self._read_request()
+            head = self._read_head()
+            request = self._as_request(head)
         except Refusal as refusal:
             reply = self.server.refuse(refusal)
         else:
@@ -79,35 +79,32 @@ class Connection(BaseHTTPRequestHandler):
                 return False
             reply = self.server.respond(request)
         # Bytes left unread would be taken for the next request.
-        closing = self._unread or self.close_connection or self.server.draining
+        closing = self._unread or not (head and head.keeps_alive) or self.server.draining
         self._io.allow(WRITE_SECONDS)
-        self._io.send(encode_reply(reply, closing=closing, head_only=self.command == "HEAD"))
+        self._io.send(encode_reply(reply, closing=closing, head_only=bool(head and head.method == "HEAD")))
         return not closing
 
-    def _read_request(self) -> Request:
+    def _read_head(self) -> framing.Head:
         self._io.allow(HEAD_SECONDS)
         try:
-            self.raw_requestline, fields = framing.read_head(self._stream)
+            return framing.read_head(self._stream)
         except TimeoutError:
             raise Refusal("slow_sender", f"the headers must arrive within {HEAD_SECONDS:g} s") from None
-        self.rfile = io.BytesIO(fields)
-        self.parse_request()
-        headers = framing.by_name(self.headers.raw_items())
-        length = framing.body_length(headers, self.request_version)
-        if headers.get("expect", "100-continue").lower() != "100-continue":
+
+    def _as_request(self, head: framing.Head) -> Request:
+        length = framing.body_length(head)
+        if head.headers.get("expect", "100-continue").lower() != "100-continue":
             raise Refusal("expectation_failed", "the only Expect is 100-continue")
         self._unread = length != 0
-        path, _, query = self.path.partition("?")
-        return Request(
-            self.command, path, query, headers, lambda *args: self._read_body(headers, length, *args), self._gone
-        )
+        path, _, query = head.target.partition("?")
+        return Request(head.method, path, query, head.headers, partial(self._read_body, head, length), self._gone)
 
-    def _read_body(self, headers: dict[str, str], length: int | None, limit: int, reserve: Reserve) -> bytes:
-        encoding = framing.content_encoding(headers)
+    def _read_body(self, head: framing.Head, length: int | None, limit: int, reserve: Reserve) -> bytes:
+        encoding = framing.content_encoding(head.headers)
         framing.claim(length or 0, 0, limit, reserve)
         self._io.allow(BODY_SECONDS)
         try:
-            if "expect" in headers and self.request_version == "HTTP/1.1":
+            if "expect" in head.headers and head.version == "HTTP/1.1":  # only now, which is after auth
                 self._io.send(b"HTTP/1.1 100 Continue\r\n\r\n")
             if length is None:
                 body = framing.read_chunked(self._stream, limit, reserve)
@@ -135,10 +132,3 @@ class Connection(BaseHTTPRequestHandler):
         left = LINGER_BYTES
         while left > 0 and (discarded := self._stream.read1(1 << 16)):
             left -= len(discarded)
-
-    def handle_expect_100(self) -> bool:
-        return True  # the go-ahead waits until a handler wants the body, which is after auth
-
-    def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
-        # `read_head` has ruled out every other complaint of `parse_request`.
-        raise Refusal("head_too_large", "send fewer than 100 headers")

@@ -6,21 +6,22 @@ Whatever two HTTP programs might read differently is refused, not repaired.
 import re
 import sys
 import zlib
-from collections.abc import Iterable
 from io import BufferedIOBase
-from typing import Any
+from typing import Any, NamedTuple
 
 from seatgate.errors import Refusal
 from seatgate.web.messages import Reserve
 
 MAX_HEAD_BYTES = 32 * 1024
+MAX_HEADERS = 100
 MAX_CHUNKS = 2**18
 MAX_FRAMES = 64
-_TOKEN = rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
-_REQUEST_LINE = re.compile(_TOKEN + rb" [!-~]+ HTTP/1\.[01]\r?\n")
-_FIELDS = re.compile(rb"(?:" + _TOKEN + rb":[\t -~\x80-\xff]*\r?\n)*")
+_TOKEN = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
+_REQUEST_LINE = re.compile(rf"({_TOKEN}) ([!-~]+) (HTTP/1\.[01])\r?\n")
+_FIELD = re.compile(rf"({_TOKEN}):([\t -~\x80-\xff]*)\r?\n")
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,8})(?:[ \t]*;[\t -~]*)?\r\n")
 _LENGTH = re.compile(r"[0-9]{1,18}")
+_EMPTY_LINES = ("\r\n", "\n")
 _SINGLE_FIELDS = ("authorization", "content-length", "host")
 
 _DECOMPRESSORS: dict[str, Any] = {"gzip": lambda: zlib.decompressobj(wbits=31)}
@@ -36,6 +37,18 @@ if sys.version_info >= (3, 14):
 ENCODINGS = tuple(_DECOMPRESSORS)
 
 
+class Head(NamedTuple):
+    method: str
+    target: str
+    version: str
+    headers: dict[str, str]  # by lower-case name
+
+    @property
+    def keeps_alive(self) -> bool:
+        options = self.headers.get("connection", "").lower()
+        return "close" not in options and (self.version == "HTTP/1.1" or "keep-alive" in options)
+
+
 def _malformed(problem: str) -> Refusal:
     return Refusal("bad_request", problem)
 
@@ -44,49 +57,44 @@ def _too_large(limit: int) -> Refusal:
     return Refusal("body_too_large", f"body over {limit >> 20} MiB", "send a shorter state or fewer questions")
 
 
-def read_head(stream: BufferedIOBase) -> tuple[bytes, bytes]:
-    """The request line and the header lines, both well formed."""
-    line = stream.readline(MAX_HEAD_BYTES)
-    if line in (b"\r\n", b"\n"):  # some clients end a body with a spare line
-        line = stream.readline(MAX_HEAD_BYTES)
-    if len(line) < MAX_HEAD_BYTES and not _REQUEST_LINE.fullmatch(line):
+def read_head(stream: BufferedIOBase) -> Head:
+    """`http.server` would accept much that this refuses, so it is not asked to read the same lines again."""
+    line = _read_line(stream, MAX_HEAD_BYTES)
+    if line in _EMPTY_LINES:  # some clients end a body with a spare one
+        line = _read_line(stream, MAX_HEAD_BYTES)
+    if not (start := _REQUEST_LINE.fullmatch(line)):
         raise _malformed("the request line must read METHOD /path HTTP/1.1")
-    return line, _read_fields(stream, MAX_HEAD_BYTES - len(line))
+    return Head(start[1], start[2], start[3], _read_fields(stream, MAX_HEAD_BYTES - len(line)))
 
 
-def _read_fields(stream: BufferedIOBase, room: int) -> bytes:
-    lines = []
-    while (line := stream.readline(room)) not in (b"\r\n", b"\n"):
-        room -= len(line)
-        if room <= 0:
-            raise Refusal("head_too_large", f"the request line and headers must fit {MAX_HEAD_BYTES >> 10} KiB")
-        if not line:
-            raise _malformed("the headers end without an empty line")
-        lines.append(line)
-    if not _FIELDS.fullmatch(block := b"".join(lines)):
-        raise _malformed("each header must be one line that reads Name: value")
-    return block
+def _read_line(stream: BufferedIOBase, room: int) -> str:
+    if len(line := stream.readline(room + 1)) > room:
+        raise Refusal("head_too_large", f"the request line and headers must fit {MAX_HEAD_BYTES >> 10} KiB")
+    return line.decode("latin-1")
 
 
-def by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+def _read_fields(stream: BufferedIOBase, room: int) -> dict[str, str]:
     headers: dict[str, str] = {}
-    for written, value in pairs:
-        name = written.lower()
-        if name not in headers:
-            headers[name] = value.strip(" \t")
-        elif name in _SINGLE_FIELDS:
+    for _ in range(MAX_HEADERS + 1):
+        if (line := _read_line(stream, room)) in _EMPTY_LINES:
+            return headers
+        room -= len(line)
+        if not (field := _FIELD.fullmatch(line)):
+            raise _malformed("each header must be one line that reads Name: value, and an empty line must follow")
+        name, value = field[1].lower(), field[2].strip(" \t")
+        if name in headers and name in _SINGLE_FIELDS:
             raise _malformed(f"send the {name} header once")
-        else:
-            headers[name] += ", " + value
-    return headers
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    raise Refusal("head_too_large", f"send at most {MAX_HEADERS} headers")
 
 
-def body_length(headers: dict[str, str], version: str) -> int | None:
+def body_length(head: Head) -> int | None:
     """The declared length, or None for a chunked body."""
+    headers = head.headers
     if "transfer-encoding" in headers:
         if "content-length" in headers:
             raise _malformed("send either Content-Length or Transfer-Encoding, not both")
-        if headers["transfer-encoding"].lower() != "chunked" or version != "HTTP/1.1":
+        if headers["transfer-encoding"].lower() != "chunked" or head.version != "HTTP/1.1":
             raise _malformed("the only Transfer-Encoding is chunked, in HTTP/1.1")
         return None
     if not _LENGTH.fullmatch(length := headers.get("content-length", "0")):
