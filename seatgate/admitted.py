@@ -7,11 +7,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 Tokenize = Callable[[str], list[int]]
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
-def as_json(ids: Sequence[int]) -> bytes:
-    """With commas between them and no brackets."""
-    return json.dumps(list(ids), separators=(",", ":"))[1:-1].encode()
+def to_json(value: object) -> bytes:
+    # Copied, because `encode` allots room for the worst case, and a queue of such leftovers fragments the heap.
+    return bytes(memoryview(_encode(value).encode()))
+
+
+def comma_separated(ids: Sequence[int]) -> bytes:
+    return to_json(list(ids))[1:-1]
 
 
 class Overlong(Exception):
@@ -30,43 +35,59 @@ class Size(NamedTuple):
     work: int  # its weight in the queue: unlike `total`, a question that is asked twice counts twice
 
 
+class Frame(NamedTuple):
+    """What the template puts around the state, up to the seam: the start of the first line after the state."""
+
+    before: str
+    after: str
+
+
 @dataclass(frozen=True, eq=False)
 class Prompts:
-    """A request's prompts with their token ids. Each prompt is the head followed by one tail.
+    """A request's prompts. A prompt is the head and one tail; its ids are `head_ids` and then that tail's.
 
-    They are held as UTF-8, because a single emoji makes a string four bytes wide throughout.
+    While the request waits, its state is held once, in the form that the shim is sent.
     """
 
-    head: bytes
-    head_ids: Sequence[int]
-    tails: dict[bytes, Sequence[int]]
-    state_span: tuple[int, int]  # the characters that the state takes in each prompt
+    frame: Frame
+    state_json: bytes
+    head_ids: Sequence[int]  # empty for a single question, whose tail has all the ids
+    tails: dict[str, Sequence[int]]  # the shortest first
 
-    def whole(self, tail: bytes | None = None) -> tuple[str, list[int]]:
-        """One prompt and its ids; by default the shortest."""
-        tail = tail or next(iter(self.tails))
-        return (self.head + tail).decode(), [*self.head_ids, *self.tails[tail]]
-
-    def is_state(self, text: str) -> bool:
-        start, end = self.state_span
-        return len(text) == end - start and (self.head or next(iter(self.tails))).decode().startswith(text, start)
-
-    def tail_ids(self, prompt: bytes) -> Sequence[int] | None:
-        """The ids after the head, if `prompt` is one of ours byte for byte."""
-        return self.tails.get(prompt[len(self.head) :]) if prompt.startswith(self.head) else None
+    @cached_property
+    def head(self) -> str:
+        return f"{self.frame.before}{json.loads(self.state_json)}{self.frame.after}"
 
     @cached_property
     def head_json(self) -> bytes:
         """The head's ids, each followed by a comma: written once, then relayed twice for every question."""
-        return as_json(self.head_ids) + b"," if self.head_ids else b""
+        return comma_separated(self.head_ids) + b"," if self.head_ids else b""
+
+    @property
+    def state_span(self) -> tuple[int, int]:
+        return len(self.frame.before), len(self.head) - len(self.frame.after)
+
+    def is_state(self, text: str) -> bool:
+        start, end = self.state_span
+        return len(text) == end - start and self.head.startswith(text, start)
+
+    def tail_ids(self, prompt: str) -> Sequence[int] | None:
+        """None unless `prompt` is one of ours, character for character."""
+        return self.tails.get(prompt[len(self.head) :]) if prompt.startswith(self.head) else None
+
+    def whole(self, tail: str) -> tuple[str, list[int]]:
+        return self.head + tail, [*self.head_ids, *self.tails[tail]]
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
     """One admitted request to a shim. Its body is kept in two parts so that a request's calls share one state."""
 
-    state_part: bytes
-    questions_part: bytes
+    state_json: bytes
+    rest_json: bytes  # an object with the other fields
     question_ids: tuple[str, ...]
     size: Size
     prompts: Prompts | None  # None when each prompt was tokenized whole and its ids were not kept
+
+    def body(self) -> bytes:
+        return b'{"state":%s,%s' % (self.state_json, self.rest_json[1:])

@@ -117,7 +117,7 @@ def test_counts_and_ids_of_awkward_text_equal_those_of_whole_prompts(files):
         whole = {text: tokenize(text) for text in [renderer.prompt(state, each) for each in body["questions"].values()]}
         id_lists = [whole[renderer.prompt(state, each)] for each in body["questions"].values()]
         assert count.sizes[0][:2] == awkward.plain_count(id_lists), body
-        assert {text: [*count.prompts.head_ids, *count.prompts.tail_ids(text.encode())] for text in whole} == whole
+        assert {text: [*count.prompts.head_ids, *count.prompts.tail_ids(text)] for text in whole} == whole
         if ids := state_ids(count.prompts, tokenize, joiner_id):
             assert ids == tokenize(state), state
             spliced += 1

@@ -22,7 +22,7 @@ class Audit:
 
     def offer(self, prompts: Prompts | None) -> None:
         """Now and then, have one of these prompts tokenized whole, on a thread of its own."""
-        if prompts and prompts.head and time.monotonic() >= self._due and self._turn.acquire(blocking=False):
+        if prompts and prompts.head_ids and time.monotonic() >= self._due and self._turn.acquire(blocking=False):
             self._due = time.monotonic() + INTERVAL_SECONDS
             sample = prompts.whole(random.choice(list(prompts.tails)))
             threading.Thread(target=self._check, args=sample, name="audit", daemon=True).start()

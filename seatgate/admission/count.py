@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from seatgate.admission.renderer import Renderer, Unrenderable
-from seatgate.admitted import Overlong, Prompts, Size, Tokenize
+from seatgate.admitted import Overlong, Prompts, Size, Tokenize, to_json
 from seatgate.errors import Place, invalid
 
 JOINER = "<|endoftext|>"
@@ -84,14 +84,14 @@ class Counter:
         frame = self._renderer.frame
         if frame is None or self._joiner_id is None or any(None in call for call in calls):
             return None
-        head, span = frame.before + state + frame.after, (len(frame.before), len(frame.before) + len(state))
+        head = frame.before + state + frame.after
         if self._renderer.prompt(state, first_question) != head + calls[0][0]:
             return None
         tails = sorted(dict.fromkeys(tail for call in calls for tail in call), key=len)
         texts = [head + tails[0], *tails]
         if len(calls) == len(calls[0]) == 1:  # one question needs no seam
             only = array("I", self._alone(texts[0]))
-            return Count([_size([only], 0)], prompts=Prompts(b"", (), {texts[0].encode(): only}, span))
+            return Count([_size([only], 0)], prompts=Prompts(frame, to_json(state), (), {tails[0]: only}))
         batches = self._batches(texts)
         # Far past the cap, the exact figure is not worth the tokenizer's time. A repeated rubric is not far past it.
         may_stop = len(batches) > 1 and self._unshared_bytes(head, calls) > self._budget
@@ -111,8 +111,7 @@ class Counter:
             sizes = [_size([ids[tail] for tail in call if tail in ids], seam) for call in calls]
             if may_stop and len(ids) < len(tails) and any(size.total > self._cap for size in sizes):
                 return Count(sizes, lower_bound=True)
-        held = {tail.encode(): tail_ids for tail, tail_ids in ids.items()}
-        return Count(sizes, prompts=Prompts(head.encode(), whole[:seam], held, span))
+        return Count(sizes, prompts=Prompts(frame, to_json(state), whole[:seam], ids))
 
     def _each_whole(self, state: str, calls: list[dict[str, Any]]) -> Count:
         sizes: list[Size] = []

@@ -4,10 +4,10 @@ import hashlib
 import json
 import sys
 import time
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from seatgate.admitted import Frame
 from seatgate.config import Settings, read_text
 from seatgate.errors import SetupError
 
@@ -17,14 +17,6 @@ _STAND_IN = "<|seatgate_state|>"  # shaped like a marker, so no question can hol
 
 class Unrenderable(Exception):
     """The renderer refuses a question."""
-
-
-@dataclass(frozen=True)
-class Frame:
-    """What the template puts around the state, up to the seam: the start of the first line after the state."""
-
-    before: str
-    after: str
 
 
 class Renderer:

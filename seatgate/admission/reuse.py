@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from seatgate.admission.count import tokenize_together
-from seatgate.admitted import Overlong, Prompts, Tokenize, as_json
+from seatgate.admitted import Overlong, Prompts, Tokenize, comma_separated
 from seatgate.errors import Refusal
 
 EDGE_CHARACTERS = 400
@@ -28,20 +28,19 @@ class Reuse:
         """The text's ids with commas between them, if it is exactly a prompt, or the state, of a call in flight."""
         if (joiner_id := self._joiner_id()) is None:
             return None
-        prompt = text.encode(errors="surrogatepass")
         for prompts in self._held():
-            if (tail := prompts.tail_ids(prompt)) is not None:
-                return prompts.head_json + as_json(tail)
+            if (tail := prompts.tail_ids(text)) is not None:
+                return prompts.head_json + comma_separated(tail)
             if or_state and prompts.is_state(text):
                 with suppress(Refusal, Overlong):  # vLLM will tell the shim itself what is wrong
                     ids = state_ids(prompts, self._tokenize, joiner_id)
-                    return as_json(ids) if ids else None
+                    return comma_separated(ids) if ids else None
         return None
 
 
 def state_ids(prompts: Prompts, tokenize: Tokenize, joiner_id: int) -> Sequence[int] | None:
     """None where the state has no word end near an edge, or a cut fails its check."""
-    (text, ids), (start, end) = prompts.whole(), prompts.state_span
+    (text, ids), (start, end) = prompts.whole(next(iter(prompts.tails))), prompts.state_span
     first = _WORD_END.search(text, start, min(end, start + EDGE_CHARACTERS))
     last = first and _WORD_END.search(text, max(first.end(), end - EDGE_CHARACTERS), end)
     if not first or not last:

@@ -1,14 +1,11 @@
 """The verdict before a call, and the check after it."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
 from seatgate.admission.count import Count
-from seatgate.admitted import Call, Size
+from seatgate.admitted import Call, Size, to_json
 from seatgate.errors import Refusal
-
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass(frozen=True)
@@ -46,15 +43,10 @@ class Verdict:
                 "shorten the state or ask fewer questions at once",
                 fields=report,
             )
-        state_part = f'{{"state":{_encode(state)},'.encode()
+        prompts = self.count.prompts
+        state_json = prompts.state_json if prompts else to_json(state)
         return [
-            Call(
-                state_part,
-                _encode({"questions": questions} | forwarded)[1:].encode(),
-                tuple(questions),
-                size,
-                self.count.prompts,
-            )
+            Call(state_json, to_json({"questions": questions} | forwarded), tuple(questions), size, prompts)
             for questions, size in zip(calls, self.count.sizes, strict=True)
         ]
 

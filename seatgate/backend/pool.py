@@ -66,7 +66,7 @@ class Ticket:
 
 
 def _identity(key: str, call: Call) -> tuple[str, bytes, bytes]:
-    return key, call.state_part, call.questions_part
+    return key, call.state_json, call.rest_json
 
 
 class Pool:
@@ -92,7 +92,7 @@ class Pool:
             wallet.spend(sum(call.size.total for call in fresh.values()))
             pin = next((self._jobs[each].pin for each in identities if each in self._jobs), Pin())
             for each, call in fresh.items():
-                job = Job(call, caller.key, caller.weight, call.size.work, hash(call.state_part), pin, wallet)
+                job = Job(call, caller.key, caller.weight, call.size.work, hash(call.state_json), pin, wallet)
                 self._jobs[each] = job
                 self._schedule.add(job)
             ticket = Ticket(caller, [self._jobs[each] for each in identities], len(calls) - len(fresh), submitted)
@@ -214,7 +214,7 @@ class Pool:
     def _send(self, job: Job, replica: Replica) -> Response | Refusal | None:
         """None if no connection could be made: only then may the call go elsewhere."""
         try:
-            response = replica.ask(job.call.state_part + job.call.questions_part, self._seconds)
+            response = replica.ask(job.call.body(), self._seconds)
         except Unreachable as error:
             with self._fleet.changing(replica) as health:
                 health.unreachable(f"the shim {error}")

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from seatgate.admitted import Overlong
+from seatgate.admitted import Overlong, to_json
 from seatgate.backend.client import Client, Response, TransportError
 from seatgate.backend.health import Health, Report
 from seatgate.config import Pair
@@ -34,8 +34,8 @@ class Replica:
         self.health = Health()
 
     def tokenize(self, text: str, seconds: float) -> list[int]:
-        body = json.dumps({"model": self.model, "prompt": text, "add_special_tokens": False}, ensure_ascii=False)
-        response = self.vllm.request("POST", "/tokenize", body.encode(), seconds)
+        body = to_json({"model": self.model, "prompt": text, "add_special_tokens": False})
+        response = self.vllm.request("POST", "/tokenize", body, seconds)
         if response.status == 400 and (limit := _CONTEXT_LIMIT.search(response.body)):
             raise Overlong(int(limit[1]) + 1)
         ids = response.json().get("tokens")

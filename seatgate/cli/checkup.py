@@ -118,7 +118,7 @@ def _decide(replica: Replica, report: Report, renderer: Renderer, cap: int) -> I
         counted = count(report.joiner_id)
         yield _check_seam(f"{replica.name}: seam", counted, count(None))
         (call,) = Verdict(counted, cap, 0).admit(state, [_QUESTIONS], {})
-        verify(call, replica.ask(call.state_part + call.questions_part, PATIENCE_SECONDS).json())
+        verify(call, replica.ask(call.body(), PATIENCE_SECONDS).json())
     except (TransportError, Refusal) as error:
         remedy = "point shim_file and serve_config at the files that this shim runs with, and read its log and vLLM's"
         yield Finding("failure", f"{replica.name}: decision", str(error).partition("; ")[0], remedy)
