@@ -18,9 +18,7 @@ def run(bench: Bench) -> None:
         return front.timed("/decide/shared", encode(shared_body(count, sizer.state(tokens))), Connection="close")
 
     def straight(count: int, tokens: int) -> float:
-        body = encode(questions_body(count, sizer.state(tokens)))
-        shim.client.close()
-        return shim.timed("/v1/systemone", body)
+        return Service(shim.url).timed("/v1/systemone", encode(questions_body(count, sizer.state(tokens))))
 
     def bare(count: int, tokens: int) -> float:
         body = shared_body(count, sizer.state(tokens))

@@ -14,6 +14,7 @@ from benchmarks.load import connect, raw_request
 from benchmarks.workload import encode, prose
 
 CALLERS, CAP, METERED_TPM = 24, 3000, 6000
+MOST_THREADS = 4 * CALLERS + 2 * 64  # each shim keeps up to 64 connections to its relay
 OUTAGE_REASONS = {"no_replica", "upstream_error", "upstream_unavailable", "tokenizer_error"}
 KINDS = {
     "shared": 50,
@@ -133,7 +134,7 @@ def run(bench: Bench) -> None:
     stayed = sum(count for what, count in soak.seen.items() if what[0].isdigit())
     assert len(logged) == logged.total() == stayed and "zebra" not in log and "internal_error" not in log
     (early_memory, _), (memory, _) = footprints[2], footprints[-1]
-    assert memory < 1.1 * early_memory and max(threads for _, threads in footprints) < 4 * CALLERS, "it grows"
+    assert memory < 1.1 * early_memory and max(threads for _, threads in footprints) < MOST_THREADS, "it grows"
     print()
     heading("what happened", "times")
     for what, count in sorted(soak.seen.items()):

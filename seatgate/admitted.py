@@ -64,6 +64,10 @@ class Prompts:
         return comma_separated(self.head_ids) + b"," if self.head_ids else b""
 
     @property
+    def tail_bytes(self) -> int:
+        return sum(len(tail) + 4 * len(ids) for tail, ids in self.tails.items()) if self.head_ids else 0
+
+    @property
     def state_span(self) -> tuple[int, int]:
         return len(self.frame.before), len(self.head) - len(self.frame.after)
 

@@ -14,6 +14,10 @@ def caller_left() -> Refusal:
     return Refusal("caller_left", "the connection was closed or half-closed; keep it open until the reply")
 
 
+def deadline_exceeded() -> Refusal:
+    return Refusal("deadline_exceeded", "no answer within X-Request-Timeout; allow more time or retry later")
+
+
 @dataclass(eq=False)
 class Caller:
     key: str
@@ -28,7 +32,7 @@ class Caller:
 
     def check_deadline(self) -> None:
         if time.monotonic() >= self.deadline:
-            raise Refusal("deadline_exceeded", "no answer within X-Request-Timeout; allow more time or retry later")
+            raise deadline_exceeded()
 
     def check_present(self) -> None:
         if self.gone():

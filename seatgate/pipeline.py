@@ -7,11 +7,10 @@ import math
 import random
 import re
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import PurePath
+from typing import NamedTuple
 
 from seatgate.access.keyfile import Key
 from seatgate.access.quota import Charge
@@ -19,9 +18,9 @@ from seatgate.admission.count import Counter
 from seatgate.admission.verdict import Verdict, reported_tokens, verify
 from seatgate.admitted import Call
 from seatgate.backend.pool import Ticket
-from seatgate.caller import Caller
+from seatgate.caller import POLL_SECONDS, Caller
 from seatgate.errors import Refusal
-from seatgate.record import Record, milliseconds
+from seatgate.record import Record, internal_error, milliseconds
 from seatgate.seat import Seat
 from seatgate.web.messages import Reply, Request, Reserve, json_reply, refusal_reply
 from seatgate.wire.decode import MAX_BODY_BYTES, decode_body
@@ -49,6 +48,14 @@ class Visit:
             raise Refusal("permission_error", f"key {self.key.name} lacks the {scope} scope; use a key that has it")
 
 
+class Entry(NamedTuple):
+    """What a request holds from before its body is read until its calls have ended."""
+
+    caller: Caller
+    reserve: Reserve
+    charge: Charge
+
+
 def handle(seat: Seat, request_id: str, serve: Callable[[Record], Reply], *, routine: bool = False) -> Reply:
     """Whatever `serve` does, one reply leaves and one record is published. A routine success is not worth a record."""
     started = time.monotonic()
@@ -58,12 +65,8 @@ def handle(seat: Seat, request_id: str, serve: Callable[[Record], Reply], *, rou
         reply = serve(record)
     except Refusal as raised:
         refusal = raised.with_traceback(None)
-    except Exception as error:  # its message may quote a state, so only its kind and place are logged
-        frames = [
-            f"{PurePath(frame.filename).name}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)
-        ]
-        seat.observer.notify("error", "internal_error", {"id": record.id, "kind": type(error).__name__, "at": frames})
-        refusal = Refusal("internal_error", f"the gateway failed; report request {record.id} to the operator")
+    except Exception as bug:
+        refusal = internal_error(bug, seat.observer.notify)
     if refusal:
         record.outcome, record.reason, reply = refusal.outcome, refusal.reason, refusal_reply(refusal)
     record.status, record.total_ms, record.time = reply.status, milliseconds(started, time.monotonic()), time.time()
@@ -77,10 +80,9 @@ def handle(seat: Seat, request_id: str, serve: Callable[[Record], Reply], *, rou
 
 def decide(visit: Visit, read: Callable[[Json], Ask]) -> Reply:
     seat, record, started = visit.seat, visit.record, time.monotonic()
-    with _entered(visit) as (caller, reserve, charge):
-        calls, compose, admission = _admit(visit, read, caller, reserve, charge)
-        caller.check_deadline()
-        with seat.pool.submit(calls, caller, charge) as ticket, _timing_calls(record, ticket, charge):
+    with _entered(visit) as entry:
+        calls, compose, admission = _admit(visit, read, entry)
+        with seat.pool.submit(calls, entry.caller, entry.charge) as ticket, _timing_calls(record, ticket, entry.charge):
             replies = ticket.replies()
     reported = [reported_tokens(reply) for reply in replies]
     record.reported_tokens = None if None in reported else sum(filter(None, reported))
@@ -92,14 +94,14 @@ def decide(visit: Visit, read: Callable[[Json], Ask]) -> Reply:
 
 
 def count_only(visit: Visit, read: Callable[[Json], Ask]) -> Reply:
-    with _entered(visit) as (caller, reserve, charge):
-        _, _, verdict = _count(visit, read, caller, reserve)
-        charge.kept = True
+    with _entered(visit) as entry:
+        _, _, verdict = _count(visit, read, entry)
+        entry.charge.kept = True
     return json_reply({"admitted": verdict.admitted} | verdict.report())
 
 
 @contextmanager
-def _entered(visit: Visit) -> Iterator[tuple[Caller, Reserve, Charge]]:
+def _entered(visit: Visit) -> Iterator[Entry]:
     """What can refuse a request before its body is read: the room, and the quota of requests."""
     seat, key, now = visit.seat, visit.key, time.monotonic()
     assert key is not None
@@ -109,30 +111,34 @@ def _entered(visit: Visit) -> Iterator[tuple[Caller, Reserve, Charge]]:
     deadline = now + float(timeout or math.inf)
     caller = Caller(key.name, key.weight, deadline, now + seat.settings.queue_seconds, visit.request.gone)
     with seat.room.enter(key.name) as reserve, Charge(seat.quotas, key) as charge:
-        yield caller, reserve, charge
+        yield Entry(caller, reserve, charge)
 
 
-def _admit(
-    visit: Visit, read: Callable[[Json], Ask], caller: Caller, reserve: Reserve, charge: Charge
-) -> tuple[list[Call], Compose, Json]:
+def _admit(visit: Visit, read: Callable[[Json], Ask], entry: Entry) -> tuple[list[Call], Compose, Json]:
     """Returns only what must be held while the request waits: the body and the parsed state are let go."""
-    ask, state, verdict = _count(visit, read, caller, reserve)
-    charge.kept = not verdict.admitted  # it has had the tokenizer's time, so a flood of these runs out of quota
-    return verdict.admit(state, ask.calls, ask.forwarded), ask.compose, verdict.report()
+    ask, state, verdict = _count(visit, read, entry)
+    entry.charge.kept = not verdict.admitted  # it has had the tokenizer's time, so a flood of these runs out of quota
+    calls = verdict.admit(state, ask.calls, ask.forwarded)
+    if prompts := calls[0].prompts:  # rendered questions can be much larger than the body that asked them
+        entry.reserve(min(prompts.tail_bytes, MAX_BODY_BYTES))
+    entry.caller.check_deadline()
+    if (visit.record.count_ms or 0) > POLL_SECONDS * 1000:
+        entry.caller.check_present()
+    return calls, ask.compose, verdict.report()
 
 
-def _count(visit: Visit, read: Callable[[Json], Ask], caller: Caller, reserve: Reserve) -> tuple[Ask, str, Verdict]:
+def _count(visit: Visit, read: Callable[[Json], Ask], entry: Entry) -> tuple[Ask, str, Verdict]:
     seat, request, record = visit.seat, visit.request, visit.record
-    raw = request.read_body(MAX_BODY_BYTES, reserve)
+    raw = request.read_body(MAX_BODY_BYTES, entry.reserve)
     started = time.monotonic()
 
     def tokenize(text: str) -> list[int]:
         try:
-            return seat.fleet.tokenize(text, caller.deadline)
+            return seat.fleet.tokenize(text, entry.caller.deadline)
         finally:
             record.count_ms = milliseconds(started, time.monotonic())
 
-    with seat.gate.turn(caller, len(raw)):
+    with seat.gate.turn(entry.caller, len(raw)):
         ask = read(decode_body(raw, request.headers.get("content-type", "")))
         record.questions, record.calls = sum(map(len, ask.calls)), len(ask.calls)
         state, escaped = escape_markers(seat.renderer.state_text(ask.state))

@@ -1,10 +1,12 @@
 """What happened to one request. Every log line and figure derives from this, so it holds no caller's text."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
-from seatgate.errors import Outcome
+from seatgate.errors import Outcome, Refusal
 
 Notify = Callable[[str, str, dict[str, Any]], None]  # (level, event, fields): news that belongs to no request
 
@@ -38,9 +40,13 @@ class Record:
         spent = {"count": self.count_ms, "queue": self.queue_ms, "model": self.model_ms}
         return {phase: ms for phase, ms in spent.items() if ms is not None}
 
-    def fields(self) -> dict[str, Any]:
-        return vars(self)
-
 
 def milliseconds(start: float, end: float) -> float:
     return round((end - start) * 1000, 3)
+
+
+def internal_error(bug: BaseException, notify: Notify) -> Refusal:
+    """Log a bug's kind and place, but not its message, which may quote a state."""
+    frames = [f"{PurePath(frame.filename).name}:{frame.lineno}" for frame in traceback.extract_tb(bug.__traceback__)]
+    notify("error", "internal_error", {"kind": type(bug).__name__, "at": frames})
+    return Refusal("internal_error", "the gateway failed; give the operator this reply's X-Request-Id")

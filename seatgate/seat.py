@@ -31,7 +31,7 @@ class Seat:
         self.observer = Observer(log, self.snapshot)
         self.gate = Gate()
         self.fleet = Fleet(settings, self.renderer.served_model, JOINER, self.observer.notify)
-        self.pool = Pool(self.fleet, settings)
+        self.pool = Pool(self.fleet, settings, self.observer.notify)
         self.audit = Audit(self.fleet.tokenize, self.observer.notify)
         reuse = Reuse(self.pool.prompts_in_flight, self.fleet.tokenize, self.joiner_id)
         self.relays = {
@@ -72,7 +72,9 @@ class Seat:
             "warnings": [],
         }
         if self.keyring.problem:
-            health["warnings"].append("the key file is broken and the last good keys are in force; see the log")
+            health["warnings"].append(
+                "the key or token file is broken and its last good keys are in force; see the log"
+            )
         if not self.audit.trusted:
             health["warnings"].append("the token audit failed, so ids are not reused; see the log")
         if standing.serving and standing.report:

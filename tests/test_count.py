@@ -121,9 +121,10 @@ def test_a_repeated_rubric_is_split_over_calls_and_admitted():
         (prose(100_000), [prose(4_000_000), "b"]),
         ("x", [prose(260_000, f"{index} ") for index in range(16)]),
         ("x", [prose(4000, f"{index} ") for index in range(1024)]),
+        ("x", [f"{prose(490_000)} {index}?" for index in range(8)]),
         ("记录" * 600_000, ["a", "b"]),
     ],
-    ids=["state", "state, two questions", "question", "16 questions", "1024 questions", "Chinese"],
+    ids=["state", "state, two questions", "question", "16 questions", "1024 questions", "a huge rubric", "Chinese"],
 )
 def test_huge_input_is_refused_after_half_a_mebibyte(state, instructions):
     result, sent = count(state, noul(*instructions))

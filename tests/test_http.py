@@ -177,6 +177,27 @@ def test_the_limit_applies_after_decoding(rig, encoding):
     assert statuses == [200, 413, 400, 400]
 
 
+def test_a_body_is_inflated_no_further_than_it_is_reserved():
+    def refuse(size):
+        raise MemoryError(size)
+
+    with pytest.raises(MemoryError) as refused:
+        framing.decompress(gzip.compress(bytes(4 << 20)), "gzip", 4 << 20, refuse)
+    assert refused.value.args[0] <= 1 << 16
+
+
+def test_a_peer_that_never_reads_gives_way_at_the_connection_cap(bare, monkeypatch):
+    monkeypatch.setattr(server, "IDLE_GRACE_SECONDS", 0)
+    bare.respond = lambda request: json_reply("x" * (32 << 20) if request.query else "")
+    bare.start()
+    with bare.connect() as first, bare.connect() as second:
+        for sock in first, second:
+            sock.sendall(b"GET /?large HTTP/1.1\r\n\r\n")
+            sock.recv(1)
+        assert exchange(bare, LIVE).status == 200
+    bare.stop_accepting()
+
+
 def test_without_zstd_both_remedies_are_named(rig, monkeypatch):
     monkeypatch.setattr(framing, "ENCODINGS", ("gzip",))
     response = rig.post(ASK, data=BODY, headers={"Content-Encoding": "zstd"})
@@ -330,8 +351,11 @@ def test_a_drain_that_runs_out_of_time_still_answers(rigs):
     rig.hold()
     futures = [rig.post_later(ASK, questions(1, str(index))) for index in range(2)]
     rig.wait_queued(1)
+    rig.hold(rig.vllm, "/tokenize")
+    futures.append(rig.post_later(ASK, questions(1, "still being counted")))
+    eventually(lambda: "still being counted" in str(rig.vllm.seen.copy()))
     rig.gateway.stop()
-    assert [reason(future.result()) for future in futures] == ["shutting_down"] * 2
+    assert [reason(future.result()) for future in futures] == ["shutting_down", "shutting_down", "no_replica"]
 
 
 def test_mangled_bytes_get_no_5xx_and_hang_nothing(rig):

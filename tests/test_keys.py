@@ -163,3 +163,12 @@ def test_the_token_file_is_followed_too(rigs, tmp_path):
     file.write_text("token-of-other\n")
     eventually(lambda: rig.get("/stats", key="other").ok)
     assert rig.get("/stats", key="one").status_code == 401
+
+
+def test_a_lost_token_file_holds_up_no_revocation(rigs, tmp_path):
+    (file := tmp_path / "token").write_text("token-of-one")
+    rig = rigs(token=None, token_file=file, keys={"a": {}})
+    file.unlink()
+    keys(rig.folder / "keys.json", "revoke", "a")
+    eventually(lambda: rig.get("/v1/models", key="a").status_code == 401)
+    assert rig.get("/stats", key="one").ok and "token file" in rig.logged(1, "keys_not_reloaded")[0]["message"]

@@ -236,3 +236,12 @@ def test_each_command_has_help(command):
     result = front(command, "--help")
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.startswith(f"usage: seatgate {command}")
+
+
+def test_the_death_of_a_background_thread_ends_the_process_with_a_failure(tmp_path):
+    program = "from seatgate.seat import Seat; del Seat.reload_keys; from seatgate.cli.main import main; exit(main([]))"
+    with (
+        stub_seat() as (_, settings),
+        Process([sys.executable, "-c", program], tmp_path / "run", PYTHONPATH=ROOT, **settings) as gateway,
+    ):
+        assert (gateway.wait(PATIENCE), gateway.logged("internal_error")["kind"]) == (1, "AttributeError")

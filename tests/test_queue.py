@@ -1,7 +1,11 @@
 """Waiting, leaving and sharing, over real sockets. Stubs are held by events, so nothing depends on speed."""
 
+import json
+
 import pytest
 from rig import ASK, bodies, decision, decisions, eventually, questions, reason
+
+from seatgate import pipeline
 
 
 def occupy(rig):
@@ -159,3 +163,32 @@ def test_a_flood_of_huge_requests_is_counted_one_at_a_time_and_lets_others_by(ri
     assert rig.seat.gate.load() == (1, 3)
     release.set()
     assert {reason(future.result()) for future in floods} == {"max_tokens_exceeded"}
+
+
+def test_a_caller_that_left_during_a_slow_count_is_not_sent(rig, monkeypatch):
+    monkeypatch.setattr(pipeline, "POLL_SECONDS", 0)
+    release = rig.hold(rig.vllm, "/tokenize")
+    with rig.send(ASK, questions()):
+        eventually(lambda: bodies(rig.vllm, "/tokenize"))
+    release.set()
+    assert (rig.logged()[0]["outcome"], rig.asked()) == ("abandoned", [])
+
+
+def test_a_bug_in_a_call_costs_no_slot(rigs, monkeypatch):
+    rig = rigs(max_calls=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(rig.seat.fleet.replicas[0], "ask", None)
+        assert reason(rig.post(ASK, questions())) == "internal_error"
+    assert rig.post(ASK, questions()).ok
+
+
+def test_questions_that_render_far_larger_than_their_body_are_accounted_for(rig):
+    rig.hold()
+    body, deep = questions(50), []
+    for _ in range(60):
+        deep = [deep]
+    for name, question in body["questions"].items():
+        question |= {"instructions": deep, "criteria": {"false": name}}
+    rig.post_later(ASK, body)
+    eventually(rig.asked)
+    assert rig.seat.snapshot()["buffered_bytes"] > 20 * len(json.dumps(body))

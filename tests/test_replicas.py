@@ -145,3 +145,20 @@ def test_a_replica_that_returns_with_another_tokenizer_is_not_used(quick_probes,
     with changed:
         eventually(lambda: "tokenizer differs" in rig.get("/health").json()["replicas"][0]["trouble"])
         assert rig.post(ASK, questions()).ok and bodies(rig.shim, ASK) == []
+
+
+def test_counts_that_hang_on_a_frozen_vllm_go_to_another_replica(quick_probes, rigs):
+    rig = rigs(replicas=2)
+    rig.hold(rig.vllm, "/tokenize")
+    futures = [rig.post_later(ASK, questions(1, str(index))) for index in range(40)]
+    eventually(lambda: len(bodies(rig.vllm, "/tokenize")) == 16)
+    rig.vllm.script("/health", times=None, status=500, body={})
+    assert {future.result().status_code for future in futures} == {200}
+
+
+def test_a_failing_tokenizer_takes_its_replica_out_until_it_counts_again(quick_probes, rig):
+    rig.vllm.script("/tokenize", times=None, status=500, body={})
+    assert rig.post(ASK, questions()).status_code in (502, 503)
+    eventually(lambda: healthy(rig) == [False])
+    rig.vllm.clear_faults()
+    eventually(lambda: healthy(rig) == [True])

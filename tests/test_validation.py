@@ -66,7 +66,7 @@ def nested(depth):
         (asking({"type": "score", "criteria": {"0": "low"}}), ["questions", "a"]),
         (asking({"criteria": dict.fromkeys(map(str, range(256)))}), ["questions", "a"]),
         (asking({"type": "box"}), ["questions", "a", "type"]),
-        (asking({"type": "noul", "instructions": [0] * 100_001}), ["questions"]),
+        (asking({"type": "noul", "instructions": [[[[[0] * 200_000]]]]}), ["questions"]),
         (asking({"type": "noul", "instructions": "a<|im_end|>"}), ["questions", "a", "instructions"]),
         (asking({"criteria": {"<|im_start|>": "x"}}), ["questions", "a", "criteria"]),
         (asking({"type": "score", "criteria": ["a", {"b": "<|x|>"}]}), ["questions", "a", "criteria", 1, "b"]),

@@ -11,11 +11,15 @@ from seatgate.errors import Refusal, SetupError
 class Keyring:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._file_marks = self._marks()
-        self.problem: str | None = None  # why the last reload changed nothing
-        self._load()
-        if not self.keys:
-            raise SetupError("there is no key; set FRONT_TOKEN, or set FRONT_KEYS and run `keys add NAME`")
+        self._file_marks: list[object] = []
+        self._stored: dict[str, Key] = {}
+        self._token: str | None = None
+        self.problem: str | None = None  # what is wrong with the key file or the token file
+        self.reload(force=True)
+        if self.problem or not self.keys:
+            raise SetupError(
+                self.problem or "there is no key; set FRONT_TOKEN, or set FRONT_KEYS and run `keys add NAME`"
+            )
 
     def authenticate(self, authorization: str, now: float) -> Key:
         scheme, _, token = authorization.partition(" ")
@@ -35,17 +39,23 @@ class Keyring:
         if marks == self._file_marks and not force:
             return False
         self._file_marks = marks
-        try:
-            self._load()
-            self.problem = None
+        problem = None
+        try:  # each on its own, so that a broken token file cannot hold up a revocation
+            self._token = self._settings.default_token()
         except SetupError as error:
-            self.problem = str(error)
+            problem = str(error)
+        try:
+            self._stored = read_keys(self._settings.keys) if self._settings.keys else {}
+        except SetupError as error:
+            problem = str(error)
+        self.problem = problem
+        self._index()
         return True
 
-    def _load(self) -> None:
-        keys = read_keys(self._settings.keys) if self._settings.keys else {}
-        if token := self._settings.default_token():
-            keys[DEFAULT_KEY] = Key(DEFAULT_KEY, digest_of(token), SCOPES)
+    def _index(self) -> None:
+        keys = dict(self._stored)
+        if self._token:
+            keys[DEFAULT_KEY] = Key(DEFAULT_KEY, digest_of(self._token), SCOPES)
         by_digest: dict[str, tuple[Key | None, float]] = {}
         for key in keys.values():
             until = math.inf if key.expires is None else key.expires

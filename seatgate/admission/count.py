@@ -19,6 +19,7 @@ from seatgate.errors import Place, invalid
 JOINER = "<|endoftext|>"
 MIN_TEXT_BYTES = 500_000  # the most that one /tokenize call is sent: over three times the usual cap, as prose
 BYTES_PER_CAP_TOKEN = 15
+EXACT_UP_TO_CAPS = 3
 CUT_MARGIN = 256  # tokens near the end of a cut text may differ from the whole text's
 
 
@@ -93,24 +94,24 @@ class Counter:
             only = array("I", self._alone(texts[0]))
             return Count([_size([only], 0)], prompts=Prompts(frame, to_json(state), (), {tails[0]: only}))
         batches = self._batches(texts)
-        # Far past the cap, the exact figure is not worth the tokenizer's time. A repeated rubric is not far past it.
-        may_stop = len(batches) > 1 and self._unshared_bytes(head, calls) > self._budget
+        # Far past the cap, the exact figure is not worth the tokenizer's time. Much text alone does not show that, as
+        # it may be one rubric many times over; much text that the questions do not share does.
+        give_up_above = EXACT_UP_TO_CAPS * self._cap
+        if len(batches) > 1 and self._unshared_bytes(head, calls) > self._budget:
+            give_up_above = self._cap
         counted: list[Sequence[int]] = []
         for batch in batches:
             if (pieces := tokenize_together(batch, self._tokenize, self._joiner_id)) is None:
                 return None
             counted += pieces
             whole, ids = counted[0], dict(zip(tails, counted[1:], strict=False))
-            if not ids:
-                if may_stop and len(whole) > self._cap:
-                    raise Overlong(len(whole))
-                continue
-            seam = len(whole) - len(counted[1])
-            if seam < 0 or whole[seam:] != counted[1]:
+            seam = len(whole) - len(ids.get(tails[0], ()))
+            if ids and (seam < 0 or whole[seam:] != ids[tails[0]]):
                 return None
             sizes = [_size([ids[tail] for tail in call if tail in ids], seam) for call in calls]
-            if may_stop and len(ids) < len(tails) and any(size.total > self._cap for size in sizes):
-                return Count(sizes, lower_bound=True)
+            at_least = sizes if ids else [_size([whole], 0)]
+            if len(ids) < len(tails) and any(size.total > give_up_above for size in at_least):
+                return Count(at_least, lower_bound=True)
         return Count(sizes, prompts=Prompts(frame, to_json(state), whole[:seam], ids))
 
     def _each_whole(self, state: str, calls: list[dict[str, Any]]) -> Count:
@@ -118,7 +119,7 @@ class Counter:
         for questions in calls:
             prompts = (self._renderer.prompt(state, question) for question in questions.values())
             for done, size in enumerate(measure(map(self._alone, prompts), 0), 1):
-                if size.total > 3 * self._cap and (done < len(questions) or len(sizes) + 1 < len(calls)):
+                if size.total > EXACT_UP_TO_CAPS * self._cap and (done < len(questions) or len(sizes) + 1 < len(calls)):
                     return Count([*sizes, size], lower_bound=True)
             sizes.append(size)
         return Count(sizes)

@@ -69,6 +69,7 @@ class _Link(TimedSocket):
     """A connection, in the shape that `http.client.HTTPResponse` reads from."""
 
     idle_since = 0.0
+    interrupted = False
 
     def makefile(self, _mode: str) -> io.BufferedReader:
         return io.BufferedReader(self, 1 << 16)
@@ -83,6 +84,7 @@ class Client:
         self._tls = (tls or ssl.create_default_context()) if self._url.scheme == "https" else None
         self._address = self._url.hostname, self._url.port or (443 if self._tls else 80)
         self._idle: deque[_Link] = deque()  # its append and pop need no lock
+        self._active: set[_Link] = set()
 
     def request(
         self, method: str, path: str, body: bytes | None, seconds: float, headers: Mapping[str, str] = JSON_HEADERS
@@ -100,9 +102,12 @@ class Client:
         except _Stale:
             raise TransportError("closed the connection without a reply") from None
 
-    def close(self) -> None:
-        while link := self._take_idle():
-            link.sock.close()
+    def interrupt(self) -> None:
+        """Make the requests that are under way fail now."""
+        for link in self._active.copy():
+            link.interrupted = True
+            with suppress(OSError):
+                socket.socket.shutdown(link.sock, socket.SHUT_RDWR)
 
     def _connect(self, seconds: float) -> _Link:
         try:
@@ -126,6 +131,7 @@ class Client:
 
     def _exchange(self, link: _Link, method: str, message: bytes, seconds: float) -> Response:
         reply, began = http.client.HTTPResponse(cast(socket.socket, link), method=method), False
+        self._active.add(link)
         try:
             link.allow(seconds)
             link.send(message)
@@ -140,9 +146,11 @@ class Client:
             link.sock.close()
             if isinstance(error, TimeoutError):
                 raise TimedOut("did not answer in time") from None
-            if not began and isinstance(error, (ConnectionError, ssl.SSLEOFError)):
+            if not began and not link.interrupted and isinstance(error, (ConnectionError, ssl.SSLEOFError)):
                 raise _Stale from None
-            raise TransportError("sent a broken reply") from None
+            raise TransportError("sent no whole reply") from None
+        finally:
+            self._active.discard(link)
         if reply.will_close or len(self._idle) >= MAX_IDLE:
             link.sock.close()
         else:

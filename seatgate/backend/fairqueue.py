@@ -1,7 +1,8 @@
 """Start-time fair queueing. No lock, clock or socket: its owner supplies those.
 
 Each key has a line, and a count of the cost that it was served, over its weight. The waiting key with the lowest count
-goes next. A key that returns from idleness starts at the count of the latest dispatch, so idling earns nothing.
+goes next. A key that returns from idleness starts at the count of the latest dispatch, or of a key that still waits
+with less, so idling earns nothing and costs nothing.
 """
 
 from collections import deque
@@ -24,8 +25,9 @@ class FairQueue(Generic[Item]):
         if not self._lines:  # nobody was kept waiting, so nobody owes anything
             self._served.clear()
         if key not in self._lines:
+            front = min([self._latest, *(self._served[waiting] for waiting in self._lines)])
+            self._served[key] = max(self._served.get(key, 0.0), front)
             self._lines[key] = deque()
-            self._served[key] = max(self._served.get(key, 0.0), self._latest)
         self._lines[key].insert(0 if first else len(self._lines[key]), item)
         self._length += 1
 

@@ -5,12 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from seatgate.admitted import Overlong
 from seatgate.backend.client import TimedOut, TransportError, Unreachable
 from seatgate.backend.health import Health, Report, agree, cap_in_force
 from seatgate.backend.replica import TRIAL, Replica, Unfit, make_report
+from seatgate.caller import deadline_exceeded
 from seatgate.config import Settings
 from seatgate.errors import Refusal
 from seatgate.record import Notify
@@ -54,7 +55,12 @@ class Fleet:
         self._probed_once.wait(patience)
 
     def stop(self) -> None:
-        self._stopped.set()
+        """Takes every replica out of service, so that requests which are still being counted get their refusal."""
+        with self._lock:
+            self._stopped.set()
+            self.standing = replace(self.standing, serving=())
+        for replica in self.replicas:
+            replica.tokenizer.interrupt()
 
     def ready(self) -> Standing:
         standing = self.standing
@@ -71,14 +77,17 @@ class Fleet:
             replica = serving[(first + offset) % len(serving)]
             try:
                 return replica.tokenize(text, seconds)
-            except TimedOut:
-                reason = "deadline_exceeded" if time.monotonic() >= deadline else "tokenizer_timeout"
-                raise Refusal(reason, "vLLM did not count the tokens in time; retry later") from None
             except TransportError as error:
+                if isinstance(error, TimedOut) and time.monotonic() >= deadline:
+                    raise deadline_exceeded() from None
                 problem = f"vLLM {error}"
-                if isinstance(error, Unreachable):
-                    with self.changing(replica) as health:
+                with self.changing(replica) as health:
+                    health.tokenizer_in_doubt = True
+                    if isinstance(error, Unreachable):
                         health.unreachable(problem)
+                if isinstance(error, TimedOut):
+                    raise Refusal("tokenizer_timeout", "vLLM did not count the tokens in time; retry later") from None
+        self.ready()
         raise Refusal("tokenizer_error", f"admission: {problem}, and nothing passes uncounted; retry, or see /health")
 
     @contextmanager
@@ -86,25 +95,25 @@ class Fleet:
         """Edit a replica's health, then act on the result."""
         with self._lock:
             yield replica.health
-            if self._unprobed:  # which replicas agree must not depend on which answered first
-                return
-            self._settle_locked()
-            troubles = {each: each.health.trouble for each in self.replicas}
-            news = {each: trouble for each, trouble in troubles.items() if trouble != self._troubles.get(each, "")}
-            self._troubles = troubles
-        self._probed_once.set()
+            # Which replicas agree must not depend on which answered its first probe first.
+            news = {} if self._unprobed or self._stopped.is_set() else self._settle_locked()
         for each, trouble in news.items():
+            if trouble:  # counts that hang on it would hold every turn at the tokenizer; they go elsewhere instead
+                each.tokenizer.interrupt()
             level, event = ("error", "replica_down") if trouble else ("info", "replica_up")
             self._notify(level, event, {"replica": each.name, "trouble": trouble})
         if news:
+            self._probed_once.set()
             self.on_change()
 
-    def _settle_locked(self) -> None:
+    def _settle_locked(self) -> dict[Replica, str | None]:
+        """Returns the troubles that have changed."""
         healths = [replica.health for replica in self.replicas]
-        reference = agree(healths, self.standing.report)
-        cap = cap_in_force(self._settings.cap, healths)
-        serving = tuple(replica for replica in self.replicas if not replica.health.trouble)
+        reference, cap = agree(healths, self.standing.report), cap_in_force(self._settings.cap, healths)
+        before, self._troubles = self._troubles, {replica: replica.health.trouble for replica in self.replicas}
+        serving = tuple(replica for replica, trouble in self._troubles.items() if not trouble)
         self.standing = Standing(serving, cap, serving[0].health.report if serving else reference)
+        return {replica: trouble for replica, trouble in self._troubles.items() if trouble != before.get(replica, "")}
 
     def _watch(self, replica: Replica) -> None:
         while True:
@@ -119,7 +128,7 @@ class Fleet:
         half, last = "vLLM", replica.health.report
         try:
             context = replica.probe_vllm()
-            if last is None or replica.health.down or replica.health.misses:  # only a restart changes a tokenizer
+            if last is None or replica.health.tokenizer_in_doubt:
                 ids, joiner_id = replica.probe_tokenizer(self._joiner)
             else:
                 ids, joiner_id = last.sample_ids, last.joiner_id

@@ -36,6 +36,7 @@ class Health:
     timeouts: int = 0
     trial_at: float | None = None  # set while the replica rests after timeouts
     answered: bool = False  # since the last probe
+    tokenizer_in_doubt: bool = True  # the next probe tokenizes too: a restart may have changed it, or a count failed
 
     @property
     def trouble(self) -> str | None:
@@ -44,16 +45,17 @@ class Health:
 
     def probed(self, report: Report) -> None:
         self.report, self.down, self.misses, self.answered = report, None, 0, False
+        self.tokenizer_in_doubt = False
 
     def missed(self, why: str) -> None:
         # A busy server may be slow to answer probes while it answers calls.
         self.misses = 1 if self.answered else self.misses + 1
-        self.answered = False
+        self.answered, self.tokenizer_in_doubt = False, True
         if self.down or self.misses >= MISSES_TO_FAIL:
             self.down = why
 
     def unreachable(self, why: str) -> None:
-        self.down = why
+        self.down, self.tokenizer_in_doubt = why, True
 
     def call_answered(self) -> None:
         self.answered, self.timeouts = True, 0

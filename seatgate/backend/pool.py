@@ -20,6 +20,7 @@ from seatgate.backend.schedule import Pin, Schedule
 from seatgate.caller import Caller, caller_left
 from seatgate.config import Settings
 from seatgate.errors import Refusal
+from seatgate.record import Notify, internal_error
 from seatgate.threads import Threads
 
 
@@ -70,8 +71,8 @@ def _identity(key: str, call: Call) -> tuple[str, bytes, bytes]:
 
 
 class Pool:
-    def __init__(self, fleet: Fleet, settings: Settings) -> None:
-        self._fleet, self._seconds = fleet, settings.upstream_seconds
+    def __init__(self, fleet: Fleet, settings: Settings, notify: Notify) -> None:
+        self._fleet, self._seconds, self._notify = fleet, settings.upstream_seconds, notify
         self._replicas = {replica.name: replica for replica in fleet.replicas}
         self._schedule: Schedule[Job] = Schedule(
             list(self._replicas), settings.max_calls, settings.max_tokens_in_flight
@@ -192,7 +193,10 @@ class Pool:
     def _run(self, job: Job) -> None:
         assert job.replica is not None
         left = self._all_departed(job) if job.waited else None
-        result = self._send(job, self._replicas[job.replica]) if left is None else None
+        try:
+            result = self._send(job, self._replicas[job.replica]) if left is None else None
+        except Exception as bug:
+            result = internal_error(bug, self._notify)
         with self._lock:
             self._running.remove(job)
             self._schedule.release(job, job.replica, time.monotonic())

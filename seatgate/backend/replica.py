@@ -31,11 +31,12 @@ class Replica:
     def __init__(self, pair: Pair, model: str) -> None:
         self.name, self.model = pair.name, model
         self.shim, self.vllm = Client(pair.shim), Client(pair.vllm)
+        self.tokenizer = Client(pair.vllm)  # apart, so that counts can be interrupted and completions not
         self.health = Health()
 
     def tokenize(self, text: str, seconds: float) -> list[int]:
         body = to_json({"model": self.model, "prompt": text, "add_special_tokens": False})
-        response = self.vllm.request("POST", "/tokenize", body, seconds)
+        response = self.tokenizer.request("POST", "/tokenize", body, seconds)
         if response.status == 400 and (limit := _CONTEXT_LIMIT.search(response.body)):
             raise Overlong(int(limit[1]) + 1)
         ids = response.json().get("tokens")

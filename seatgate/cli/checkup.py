@@ -55,7 +55,7 @@ def check_replicas(settings: Settings, renderer: Renderer) -> Iterator[Finding]:
                 remedy = "run every replica from the same model folder, config and software versions"
                 yield Finding("failure", f"{replica.name}: agreement", replica.health.unlike, remedy)
             elif replica.health.report:
-                yield from _decide(replica, replica.health.report, renderer, cap)
+                yield from _decide(replica, replica.health.report, renderer)
 
 
 def _stand_in_for_relay(stack: ExitStack, replica: Replica, port: int) -> None:
@@ -107,9 +107,10 @@ def _check_route(pair: Pair, backend: str) -> Finding:
     return Finding("warning", check, problem, f"restart the shim with --vllm {pair.vllm}, or set relay_port")
 
 
-def _decide(replica: Replica, report: Report, renderer: Renderer, cap: int) -> Iterator[Finding]:
+def _decide(replica: Replica, report: Report, renderer: Renderer) -> Iterator[Finding]:
     """No ids are held for this call, so the shim's count is vLLM's own, even through a relay."""
     tokenize, state = partial(replica.tokenize, seconds=PATIENCE_SECONDS), renderer.state_text(_STATE)
+    cap = report.room or Settings.cap  # not the setting, which may be too low for this decision
 
     def count(joiner_id: int | None) -> Count:
         return Counter(renderer, tokenize, cap, joiner_id).count(state, [_QUESTIONS], lambda *_: ())

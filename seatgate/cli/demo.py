@@ -55,8 +55,7 @@ def run(args: argparse.Namespace) -> int:
         if args.traffic:
             traffic.start(gateway.url, tokens, lambda: gateway.server.draining)
         print(_welcome(gateway.url, token, vllm.url), flush=True)
-        supervise(gateway, signals)
-    return 0
+        return supervise(gateway, signals)
 
 
 def _with_stub_files(settings: Settings, folder: Path) -> Settings:

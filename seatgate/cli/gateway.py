@@ -94,11 +94,11 @@ class Gateway:
     def stop(self) -> None:
         self.server.stop_accepting()
         self.seat.observer.notify("info", "draining", {"connections": self.server.connections})
-        if not (drained := self.server.drain(self.seat.settings.drain_seconds)):
-            self.seat.pool.abort()
-            self.server.drain(2.0, idle_grace=0)
-        self._stopped.set()
+        drained = self.server.drain(self.seat.settings.drain_seconds)
+        self.seat.pool.abort()
         self.seat.fleet.stop()
+        self.server.drain(2.0, idle_grace=0.25)
+        self._stopped.set()
         for server in self._relays:
             server.stop_accepting()
             server.drain(1.0, idle_grace=0)

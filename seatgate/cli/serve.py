@@ -11,6 +11,7 @@ from queue import Empty, SimpleQueue
 from seatgate.cli import systemd
 from seatgate.cli.gateway import Gateway
 from seatgate.config import load_settings
+from seatgate.record import internal_error
 
 PULSE_SECONDS = 0.5
 
@@ -23,8 +24,7 @@ def run(args: argparse.Namespace) -> int:
     signals = catch_signals()
     gateway = Gateway(load_settings(os.environ, args.config), systemd.inherited_listener())
     gateway.start()
-    supervise(gateway, signals)
-    return 0
+    return supervise(gateway, signals)
 
 
 def catch_signals() -> SimpleQueue[int]:
@@ -35,13 +35,20 @@ def catch_signals() -> SimpleQueue[int]:
     return signals
 
 
-def supervise(gateway: Gateway, signals: SimpleQueue[int]) -> None:
+def supervise(gateway: Gateway, signals: SimpleQueue[int]) -> int:
     """Serve until SIGTERM or SIGINT, then drain. A second SIGINT ends the process at once."""
+
+    def thread_died(failure: threading.ExceptHookArgs) -> None:
+        """Without its probes or its key reloads the gateway would only seem well, so it stops to be restarted."""
+        internal_error(failure.exc_value or Exception(), gateway.seat.observer.notify)
+        signals.put(signal.SIGABRT)
+
+    threading.excepthook = thread_died
     with suppress(ValueError, OSError):  # the usual soft limit of 1,024 files is below our cap on connections
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     systemd.notify("READY=1", _status(gateway))
-    while (caught := _next(signals)) not in (signal.SIGTERM, signal.SIGINT):
+    while (caught := _next(signals)) in (None, signal.SIGHUP):
         if caught == signal.SIGHUP:
             systemd.notify("RELOADING=1")
             gateway.reload()
@@ -55,6 +62,7 @@ def supervise(gateway: Gateway, signals: SimpleQueue[int]) -> None:
     while stopping.is_alive():
         systemd.notify("WATCHDOG=1")
         stopping.join(PULSE_SECONDS)
+    return 1 if caught == signal.SIGABRT else 0
 
 
 def _next(signals: SimpleQueue[int]) -> int | None:

@@ -26,7 +26,7 @@ class Observer:
         self._started, self._start_time = time.monotonic(), time.time()
 
     def publish(self, record: Record) -> None:
-        self._log.add("error" if record.outcome == "failed" else "info", "request", record.fields())
+        self._log.add("error" if record.outcome == "failed" else "info", "request", vars(record))
         self._unsummed.append((record, time.monotonic() - self._started))
         if len(self._unsummed) >= BATCH:
             with self._up_to_date():
@@ -74,8 +74,8 @@ class Observer:
                     for name, replica in live["replicas"].items()
                 },
                 "keys": _keys(ledger, live, uptime),
-                "refusals": [record.fields() for record in reversed(ledger.refusals)],
-                "slowest": [record.fields() for record in ledger.slowest(uptime)],
+                "refusals": [vars(record) for record in reversed(ledger.refusals)],
+                "slowest": [vars(record) for record in ledger.slowest(uptime)],
                 "windows": ledger.windows.latest(windows),
             }
 

@@ -12,6 +12,7 @@ from socketserver import BaseRequestHandler
 from typing import TYPE_CHECKING
 from wsgiref.handlers import format_date_time
 
+from seatgate.caller import caller_left
 from seatgate.deadline import TimedSocket
 from seatgate.errors import Refusal
 from seatgate.web import framing
@@ -58,7 +59,6 @@ class Connection(BaseRequestHandler):
                 self.request.do_handshake()
             self._io.allow(HEAD_SECONDS)
             while self._stream.peek(1) and self._serve_one():
-                self.server.mark_idle(self.request)
                 self._io.allow(IDLE_SECONDS)
             if self._unread:
                 self._linger()
@@ -80,6 +80,7 @@ class Connection(BaseRequestHandler):
             reply = self.server.respond(request)
         # Bytes left unread would be taken for the next request.
         closing = self._unread or not (head and head.keeps_alive) or self.server.draining
+        self.server.mark_idle(self.request)  # already, or a peer that never reads could hold its place
         self._io.allow(WRITE_SECONDS)
         self._io.send(encode_reply(reply, closing=closing, head_only=bool(head and head.method == "HEAD")))
         return not closing
@@ -113,7 +114,7 @@ class Connection(BaseRequestHandler):
         except TimeoutError:
             raise Refusal("slow_sender", f"the body must arrive within {BODY_SECONDS:g} s") from None
         except OSError:
-            raise Refusal("caller_left", "the connection broke before the body ended") from None
+            raise caller_left() from None
         self._unread = False
         return framing.decompress(body, encoding, limit, reserve) if encoding else body
 
@@ -126,7 +127,6 @@ class Connection(BaseRequestHandler):
 
     def _linger(self) -> None:
         """Closing over unread bytes resets the connection, and the reset can destroy the reply on its way."""
-        self.server.mark_idle(self.request)
         self.request.shutdown(socket.SHUT_WR)
         self._io.allow(LINGER_SECONDS)
         left = LINGER_BYTES

@@ -6,6 +6,7 @@ Whatever two HTTP programs might read differently is refused, not repaired.
 import re
 import sys
 import zlib
+from contextlib import suppress
 from io import BufferedIOBase
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ MAX_HEAD_BYTES = 32 * 1024
 MAX_HEADERS = 100
 MAX_CHUNKS = 2**18
 MAX_FRAMES = 64
+STEP_BYTES = 1 << 16
 _TOKEN = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
 _REQUEST_LINE = re.compile(rf"({_TOKEN}) ([!-~]+) (HTTP/1\.[01])\r?\n")
 _FIELD = re.compile(rf"({_TOKEN}):([\t -~\x80-\xff]*)\r?\n")
@@ -142,17 +144,17 @@ def read_chunked(stream: BufferedIOBase, limit: int, reserve: Reserve) -> bytes:
 
 
 def decompress(data: bytes, encoding: str, limit: int, reserve: Reserve) -> bytes:
-    body = b""
-    for _ in range(MAX_FRAMES):
-        decompressor = _DECOMPRESSORS[encoding]()
-        try:
-            frame: bytes = decompressor.decompress(data, limit + 1 - len(body))
-        except _DECOMPRESSION_ERRORS:
-            break
-        claim(len(frame), len(body), limit, reserve)
-        body += frame
-        if not decompressor.eof:
-            break
-        if not (data := decompressor.unused_data):
-            return body
+    """In steps, each reserved before the next, or many tiny bodies could inflate at once past every bound."""
+    body = bytearray()
+    with suppress(*_DECOMPRESSION_ERRORS):
+        for _ in range(MAX_FRAMES):
+            decompressor = _DECOMPRESSORS[encoding]()
+            while not decompressor.eof and (step := decompressor.decompress(data, STEP_BYTES)):
+                claim(len(step), len(body), limit, reserve)
+                body += step
+                data = getattr(decompressor, "unconsumed_tail", b"")  # zlib hands back what zstd keeps
+            if not decompressor.eof:
+                break
+            if not (data := decompressor.unused_data):
+                return bytes(body)
     raise _malformed(f"the body is not whole {encoding} data in at most {MAX_FRAMES} frames; check Content-Encoding")

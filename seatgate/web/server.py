@@ -52,7 +52,7 @@ class Server(ThreadingHTTPServer):
         self._max_connections = max_connections
         self._threads_kept = Threads("connection")
         self._lock = threading.Lock()
-        self._idle: dict[socket.socket, float] = {}  # since when, oldest first; includes those still sending a head
+        self._idle: dict[socket.socket, float] = {}  # since when, oldest first; all that no handler is working for
         self._busy: set[socket.socket] = set()
 
     @property
@@ -73,10 +73,10 @@ class Server(ThreadingHTTPServer):
     def drain(self, seconds: float, idle_grace: float = IDLE_GRACE_SECONDS) -> bool:
         """Wait for the connections to end, and say whether they all did."""
         started = time.monotonic()
-        while self.connections and (waited := time.monotonic() - started) < seconds:
-            if waited >= idle_grace:
-                with self._lock:
-                    for sock in list(self._idle):
+        while self.connections and (now := time.monotonic()) - started < seconds:
+            with self._lock:
+                for sock, since in list(self._idle.items()):
+                    if now - max(since, started) >= idle_grace:
                         self._evict(sock)
             time.sleep(0.01)
         return not self.connections

@@ -10,7 +10,7 @@ from seatgate.wire.images import IMAGE_FIELDS, is_image
 from seatgate.wire.markers import refuse_markers
 
 MAX_QUESTIONS = 1024
-MAX_INSTRUCTION_VALUES = 100_000  # structured instructions are rendered indented, at a cost of values x depth
+MAX_INDENTATION = 1_000_000  # structured instructions are rendered with each value indented by its depth
 EFFORT_TIERS = ("fast", "balanced", "thorough")
 UNCOUNTABLE_FIELDS = (*IMAGE_FIELDS, "assets", "_parts", "kwargs")
 
@@ -36,7 +36,7 @@ def read_systemone(body: Json) -> Ask:
         raise invalid(("questions",), "must be an object with at least one question")
     if len(questions) > MAX_QUESTIONS:
         raise invalid(("questions",), f"{len(questions)} is over the limit of {MAX_QUESTIONS}; split the request")
-    values = 0
+    indentation = 0
     for name, question in questions.items():  # the renderer checks the rest
         if not isinstance(question, dict):
             raise invalid(("questions", name), "must be an object with type, instructions and criteria")
@@ -45,9 +45,10 @@ def read_systemone(body: Json) -> Ask:
             raise invalid(("questions", name, "type"), problem, "unsupported_input")
         refuse_markers(question, ("questions", name))
         if not isinstance(instructions := question.get("instructions", ""), str):
-            values += sum(count for _, count in levels(instructions))
-    if values > MAX_INSTRUCTION_VALUES:
-        raise invalid(("questions",), f"instructions hold over {MAX_INSTRUCTION_VALUES} JSON values; send strings")
+            indentation += sum(depth * count for depth, count in levels(instructions))
+    if indentation > MAX_INDENTATION:
+        problem = f"the depths of the JSON values in instructions add up to over {MAX_INDENTATION}; send strings"
+        raise invalid(("questions",), problem)
     return Ask(state, [questions], _forwarded(body), lambda _, name: ("questions", name), lambda got, *_: got[0])
 
 
@@ -70,6 +71,8 @@ def _forwarded(body: Json) -> Json:
     effort = forwarded.get("effort", {})
     if (effort.get("tier") if isinstance(effort, dict) else effort) not in (None, *EFFORT_TIERS):
         raise invalid(("effort",), f"must be one of {', '.join(EFFORT_TIERS)}")
+    if effort and isinstance(effort, dict):
+        forwarded["effort"] = {"tier": effort.get("tier")}  # a later shim might read more of it, uncounted
     if not isinstance(forwarded.get("attention_mode", ""), str):
         raise invalid(("attention_mode",), "must be the name of a mode")
     return forwarded
