@@ -11,18 +11,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ("seatgate", "shim_stub")
 SHEBANG = b"#!/usr/bin/env python3\n"
-# Any Python must be able to parse this, to say that it is too old.
-ENTRY = b"""\
-import sys
-
-if sys.version_info < (3, 11):
-    sys.stderr.write("seatgate: this is Python %d.%d; run it with Python 3.11 or later\\n" % sys.version_info[:2])
-    sys.exit(2)
-
-from seatgate.cli.main import main
-
-sys.exit(main())
-"""
 
 
 def members() -> dict[str, bytes]:
@@ -30,11 +18,12 @@ def members() -> dict[str, bytes]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
     patterns = ["*.py", *project["tool"]["setuptools"]["package-data"]["*"]]
     found = [path for package in PACKAGES for pattern in patterns for path in (ROOT / package).rglob(pattern)]
-    return {"__main__.py": ENTRY} | {
+    files = {
         path.relative_to(ROOT).as_posix(): path.read_bytes().replace(b"\r\n", b"\n")
         for path in [ROOT / "LICENSE", *found]
         if not path.name.startswith(".")
     }
+    return files | {"__main__.py": files["seatgate/__main__.py"]}
 
 
 def archive(files: dict[str, bytes]) -> bytes:

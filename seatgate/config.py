@@ -17,7 +17,7 @@ Parser = Callable[[Any], Any]  # raises ValueError with what the value must be
 
 def _text(value: object) -> str:
     if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
-        raise ValueError("one line of text, not empty")
+        raise ValueError("one line of printable text, not empty")
     return value.strip()
 
 

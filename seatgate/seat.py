@@ -16,6 +16,7 @@ from seatgate.backend.pool import Pool
 from seatgate.backend.relay import Relay
 from seatgate.backend.replica import without_addresses
 from seatgate.config import Settings
+from seatgate.errors import SetupError
 from seatgate.observe.log import Log
 from seatgate.observe.observer import Observer
 from seatgate.wire.decide import QUESTIONS_PER_CALL
@@ -31,6 +32,7 @@ class Seat:
         self.observer = Observer(log, self.snapshot)
         self.gate = Gate()
         self.fleet = Fleet(settings, self.renderer.served_model, JOINER, self.observer.notify)
+        self.fleet.on_return = self._reload_renderer
         self.pool = Pool(self.fleet, settings, self.observer.notify)
         self.audit = Audit(self.fleet.tokenize, self.observer.notify)
         reuse = Reuse(self.pool.prompts_in_flight, self.fleet.tokenize, self.joiner_id)
@@ -53,6 +55,17 @@ class Seat:
         else:
             self.quotas.keep_only(set(self.keyring.keys))
             self.observer.notify("info", "keys_reloaded", {"keys": len(self.keyring.keys)})
+
+    def _reload_renderer(self) -> None:
+        """A shim that restarted runs the files as they are now. Under the old revision, judges would mix its answers
+        with those in their caches."""
+        try:
+            before, self.renderer = self.renderer, Renderer(self.settings)
+        except SetupError as error:
+            self.observer.notify("error", "renderer_not_reloaded", {"message": str(error)})
+        else:
+            if self.renderer.model != before.model:
+                self.observer.notify("info", "model_changed", self.renderer.model)
 
     def health(self) -> dict[str, Any]:
         """Open to anyone, so it names no address, path or key."""

@@ -57,7 +57,7 @@ def test_files_as_people_save_them(load, tmp_path):
         ("", {"FRONT_CAPP": "1"}, "did you mean FRONT_CAP?"),
         ("FRONT_CAP = 1", {}, "did you mean cap in"),
         ("[limits]\ncap = 1", {}, "unknown setting limits"),
-        ("", {"FRONT_TOKEN": " "}, "FRONT_TOKEN must be one line of text, not empty"),
+        ("", {"FRONT_TOKEN": " "}, "FRONT_TOKEN must be one line of printable text, not empty"),
         ("", {"FRONT_CAP": "0"}, "FRONT_CAP must be a whole number from 1"),
         ("cap = true", {}, "must be a whole number"),
         ("cap = 1.5", {}, "must be a whole number"),

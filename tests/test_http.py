@@ -164,6 +164,7 @@ def test_chunks_gzip_and_a_bom_give_the_same_answer(rig):
     for data in (
         chunked(b"5;note=1\r\n" + BODY[:5] + b"\r\n%X\r\n" % len(BODY[5:]) + BODY[5:] + b"\r\n0\r\nX: y\r\n\r\n"),
         good("Content-Encoding: GZIP\r\n", gzip.compress(BODY[:9]) + gzip.compress(BODY[9:])),
+        good("Content-Encoding: UTF-8\r\n"),
         good(body=b"\xef\xbb\xbf" + BODY),
     ):
         assert json.loads(exchange(rig, data).text)["answers"] == answers

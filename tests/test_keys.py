@@ -107,7 +107,9 @@ def test_format_version_1_opens_whole_also_as_an_editor_saves_it(tmp_path):
         "judge": Key("judge", digest_of("new"), ("decide",), 60, 90000, 2.5, 4102444800, digest_of("old"), 4000000000),
         "prometheus": Key("prometheus", digest_of("scrape"), ("monitor",)),
     }
-    (saved := tmp_path / "keys.json").write_bytes(b"\xef\xbb\xbf\r\n" + VERSION_1.read_bytes().replace(b"\n", b"\r\n"))
+    (saved := tmp_path / "keys.json").write_bytes(
+        b"\xef\xbb\xbf\r\n" + VERSION_1.read_bytes().replace(b"decide", b"Decide").replace(b"\n", b"\r\n")
+    )
     assert read_keys(VERSION_1) == read_keys(saved) == expected
     assert read_keys(tmp_path / "missing" / "keys.json") == {}
 

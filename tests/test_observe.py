@@ -111,10 +111,11 @@ def test_means_and_rates_divide_by_what_they_cover():
     for ms in range(1, 101):
         tally.add("finished", None, ms, 10, uptime=3.5)
     tally.add("refused", "token_quota", 9999, 0, uptime=4)
+    tally.add("finished", None, None, 0, uptime=4)
     early = tally.summary(10)
     assert early["latency_ms"] == {"last": 100, "mean": 50.5, "max": 100, "p50": 50, "p95": 95, "p99": 99}
-    assert (early["requests_per_second"], early["tokens_per_second"]) == (10.1, 100)
-    assert [tally.summary(uptime)["requests_per_second"] for uptime in (64.5, 65)] == [round(1 / 60.5, 3), 0]
+    assert (early["requests_per_second"], early["tokens_per_second"]) == (10.2, 100)
+    assert [tally.summary(uptime)["requests_per_second"] for uptime in (64.5, 65)] == [round(2 / 60.5, 3), 0]
 
 
 def test_windows_keep_their_true_length_and_leave_gaps_missing():
@@ -124,7 +125,7 @@ def test_windows_keep_their_true_length_and_leave_gaps_missing():
 
     windows = Windows()
     windows.roll(at(0, 0), 100)
-    windows.add(Record("id", total_ms=40), 5)
+    windows.add("finished", 40, 5)
     windows.roll(at(1, 0.25), 101)
     windows.roll(at(4.5, 0.25, "down"), 104.5)
     figures = [

@@ -1,9 +1,10 @@
 """Health and failover."""
 
+import json
 from dataclasses import replace
 
 import pytest
-from rig import ASK, bodies, eventually, questions, reason
+from rig import ASK, bodies, decision, eventually, questions, reason
 
 from seatgate.backend import fleet, health
 from seatgate.backend.health import Health, Report, agree
@@ -51,7 +52,7 @@ def test_only_timeouts_in_a_row_rest_a_replica_and_only_a_trial_ends_the_rest():
     for step in "ttattt":
         state.probed(REPORT)
         assert state.trouble is None
-        state.call_timed_out(100) if step == "t" else state.call_answered()
+        state.call_failed(100) if step == "t" else state.call_answered()
     state.probed(REPORT)
     assert state.trouble and state.trial_at == 110
     state.trial_ended(False, 111)
@@ -162,3 +163,24 @@ def test_a_failing_tokenizer_takes_its_replica_out_until_it_counts_again(quick_p
     eventually(lambda: healthy(rig) == [False])
     rig.vllm.clear_faults()
     eventually(lambda: healthy(rig) == [True])
+
+
+def test_a_replica_that_keeps_failing_rests_unless_it_is_the_last(rigs):
+    rig = rigs(replicas=2)
+    for shim in rig.shims:
+        shim.script(ASK, times=None, status=502, body={})
+    assert {rig.post(ASK, questions()).status_code for _ in range(8)} == {502} and healthy(rig) == [False, True]
+    rig.shims[1].clear_faults()
+    assert rig.post(ASK, questions()).ok
+
+
+def test_the_revision_follows_a_shim_that_restarts_on_changed_files(quick_probes, rigs, tmp_path):
+    (path := tmp_path / "serve_config.json").write_text(json.dumps(default_config()))
+    rig, changed = rigs(serve_config=path), default_config() | {"temperature": 2.0}
+    before = rig.get("/health").json()["model"]["revision"]
+    path.write_text(json.dumps(changed))
+    rig.shim.stop()
+    with Shim(rig.vllm.url, port=rig.shim.port, config=changed):
+        after = rig.logged(1, "model_changed")[0]["revision"]
+        eventually(lambda: rig.get("/health").ok)
+        assert rig.post("/decide", {"state": "x", **decision()}).json()["model"]["revision"] == after != before

@@ -51,7 +51,7 @@ def test_a_repeated_id_with_reversed_options_gets_its_own_result(rig):
     assert [list(question["criteria"]) for question in sent.values()] == [["web", "billing"], ["billing", "web"]]
 
 
-@pytest.mark.parametrize("path", [ASK, "/api/alpha/decisions", ASK + "?trace=1"])
+@pytest.mark.parametrize("path", [ASK, "/api/alpha/decisions", ASK + "?trace=1", "/" + ASK])
 def test_system_one_forwards_only_what_the_shim_needs(rig, path):
     extra = {"effort": "balanced", "attention_mode": "causal", "model": "jev-latest", "user": "u", "images": []}
     reply = rig.post(path, questions(2) | extra).json()

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ class Key:
             f"name must be {NAME_RULE}": NAME.fullmatch(self.name),
             "a digest must be sha256: and 64 hexadecimal digits": _DIGEST.fullmatch(self.digest)
             and (self.old_digest is None or _DIGEST.fullmatch(self.old_digest)),
-            f"scopes must be some of {', '.join(SCOPES)}": self.scopes and set(self.scopes) <= set(SCOPES),
+            f"scopes must be a list of some of {', '.join(SCOPES)}": self.scopes and set(self.scopes) <= set(SCOPES),
             "rpm and tpm must be whole numbers above 0": whole(self.rpm, 1, MAX_QUOTA)
             and whole(self.tpm, 1, MAX_QUOTA),
             f"weight must be from {MIN_WEIGHT} to {MAX_WEIGHT}": MIN_WEIGHT <= self.weight <= MAX_WEIGHT,
@@ -66,8 +66,12 @@ def read_keys(path: Path) -> dict[str, Key]:
         document = json.loads(text)
         if not isinstance(document, dict) or not isinstance(document.get("keys"), list):
             raise ValueError("it must be an object with version and a list of keys")
-        if document.get("version") != FORMAT_VERSION:
-            raise SetupError(f"the key file {path} is not in format version {FORMAT_VERSION}; upgrade seatgate")
+        if type(version := document.get("version")) is int and version > FORMAT_VERSION:
+            raise SetupError(
+                f"the key file {path} is in format version {version}, from a later release; upgrade seatgate"
+            )
+        if version != FORMAT_VERSION:
+            raise ValueError(f"version must be the number {FORMAT_VERSION}")
         keys = [_key(entry, index) for index, entry in enumerate(document["keys"], 1)]
         names = {key.name for key in keys} - {DEFAULT_KEY}
         if not len(keys) == len(names) == len({key.digest for key in keys}):
@@ -79,11 +83,13 @@ def read_keys(path: Path) -> dict[str, Key]:
 
 def _key(entry: Any, index: int) -> Key:
     try:
-        return Key(**entry | {"scopes": tuple(entry["scopes"])})
+        if odd := (entry.keys() - {each.name for each in fields(Key)}) or ({"name", "digest", "scopes"} - entry.keys()):
+            raise ValueError(f"the field {min(odd)!r} is {'unknown' if min(odd) in entry else 'missing'}")
+        return Key(**entry | {"scopes": tuple(scope.lower() for scope in entry["scopes"])})
     except ValueError as rule:
         raise ValueError(f"key {index}: {rule}") from None
-    except (TypeError, KeyError):
-        raise ValueError(f"key {index}: a field is missing, unknown or of the wrong type") from None
+    except (TypeError, AttributeError):
+        raise ValueError(f"key {index}: name, digests and scopes must be strings, and weight a number") from None
 
 
 @contextmanager

@@ -40,6 +40,7 @@ class Fleet:
         self.replicas = tuple(Replica(pair, model) for pair in settings.replicas)
         self.standing = Standing((), settings.cap, None)
         self.on_change: Callable[[], None] = lambda: None
+        self.on_return: Callable[[], None] = lambda: None  # before a seat that was down, or has changed, serves again
         self._settings, self._joiner, self._notify = settings, joiner, notify
         self._lock = threading.Lock()
         self._unprobed = set(self.replicas)
@@ -112,6 +113,9 @@ class Fleet:
         reference, cap = agree(healths, self.standing.report), cap_in_force(self._settings.cap, healths)
         before, self._troubles = self._troubles, {replica: replica.health.trouble for replica in self.replicas}
         serving = tuple(replica for replica, trouble in self._troubles.items() if not trouble)
+        last = self.standing.report
+        if serving and last and reference and (not self.standing.serving or reference.identity != last.identity):
+            self.on_return()
         self.standing = Standing(serving, cap, serving[0].health.report if serving else reference)
         return {replica: trouble for replica, trouble in self._troubles.items() if trouble != before.get(replica, "")}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 MISSES_TO_FAIL = 2
-TIMEOUTS_TO_REST = 3
+FAILURES_TO_REST = 3
 COOL_DOWN_SECONDS = 10.0
 
 
@@ -33,14 +33,16 @@ class Health:
     down: str | None = "has not been probed yet"
     unlike: str | None = None
     misses: int = 0
-    timeouts: int = 0
-    trial_at: float | None = None  # set while the replica rests after timeouts
+    failures: int = 0
+    trial_at: float | None = None  # set while the replica rests after failed calls
     answered: bool = False  # since the last probe
     tokenizer_in_doubt: bool = True  # the next probe tokenizes too: a restart may have changed it, or a count failed
 
     @property
     def trouble(self) -> str | None:
-        resting = None if self.trial_at is None else "calls keep timing out; it rests until a trial call succeeds"
+        resting = (
+            None if self.trial_at is None else "calls keep failing or timing out; it rests until a trial call succeeds"
+        )
         return self.down or self.unlike or resting
 
     def probed(self, report: Report) -> None:
@@ -58,15 +60,15 @@ class Health:
         self.down, self.tokenizer_in_doubt = why, True
 
     def call_answered(self) -> None:
-        self.answered, self.timeouts = True, 0
+        self.answered, self.failures = True, 0
 
-    def call_timed_out(self, now: float) -> None:
-        self.timeouts += 1
-        if self.timeouts >= TIMEOUTS_TO_REST and self.trial_at is None:
+    def call_failed(self, now: float) -> None:
+        self.failures += 1
+        if self.failures >= FAILURES_TO_REST and self.trial_at is None:
             self.trial_at = now + COOL_DOWN_SECONDS
 
     def trial_ended(self, succeeded: bool, now: float) -> None:
-        self.trial_at, self.timeouts = (None, 0) if succeeded else (now + COOL_DOWN_SECONDS, self.timeouts)
+        self.trial_at, self.failures = (None, 0) if succeeded else (now + COOL_DOWN_SECONDS, self.failures)
 
 
 def agree(healths: list[Health], reference: Report | None) -> Report | None:

@@ -224,12 +224,17 @@ class Pool:
                 health.unreachable(f"the shim {error}")
             return None
         except TimedOut:
-            with self._fleet.changing(replica) as health:
-                health.call_timed_out(time.monotonic())
-            return Refusal("upstream_timeout", f"replica {replica.name} did not answer in {self._seconds:g} s")
+            refusal = Refusal("upstream_timeout", f"replica {replica.name} did not answer in {self._seconds:g} s")
         except TransportError as error:
-            return Refusal("upstream_error", f"the shim of replica {replica.name} {error}; retry, or see /health")
-        except Refusal as refusal:
-            return replace(refusal)  # without its traceback, which would keep the job alive in a cycle
-        replica.health.call_answered()
-        return response
+            refusal = Refusal("upstream_error", f"the shim of replica {replica.name} {error}; retry, or see /health")
+        except Refusal as raised:
+            refusal = replace(raised)  # without its traceback, which would keep the job alive in a cycle
+        else:
+            replica.health.call_answered()
+            return response
+        # A replica that fails at once is always the least busy, and would draw every call. The last one stays, though:
+        # its errors cost callers no time, and may be one request's alone.
+        if refusal.outcome == "timed_out" or (refusal.outcome == "failed" and len(self._fleet.standing.serving) > 1):
+            with self._fleet.changing(replica) as health:
+                health.call_failed(time.monotonic())
+        return refusal

@@ -34,10 +34,11 @@ class Ledger:
     def add(self, record: Record, uptime: float) -> None:
         outcome, reason, counted = record.outcome, record.reason, record.total_tokens or 0
         answered = counted if outcome == "finished" and record.model_ms is not None else 0
-        self.gateway.add(outcome, reason, record.total_ms, answered, uptime)
+        latency = record.total_ms if outcome == "finished" and counted else None  # a list of models is no decision
+        self.gateway.add(outcome, reason, latency, answered, uptime)
         figures = self.keys.pop(record.key) if record.key in self.keys else KeyFigures()
         self.keys[record.key] = figures
-        figures.tally.add(outcome, reason, record.total_ms, answered, uptime)
+        figures.tally.add(outcome, reason, latency, answered, uptime)
         figures.requests[record.route, outcome] += 1
         if len(self.keys) > MAX_KEYS:
             del self.keys[next(iter(self.keys))]
@@ -48,12 +49,12 @@ class Ledger:
         for phase, ms in record.phases().items():
             self.phases[phase].add(ms / 1000)
         self.joined_calls += record.joined_calls or 0
-        self.windows.add(record, answered)
+        self.windows.add(outcome, latency, answered)
         if reason:
             self.reasons[reason] += 1
             self._note_refusal(record)
-        else:
-            self.duration.add(record.total_ms / 1000)
+        if latency is not None:
+            self.duration.add(latency / 1000)
         self._note_if_slow(record, int(uptime // 60))
 
     def slowest(self, uptime: float) -> list[Record]:

@@ -20,13 +20,15 @@ class Tally:
         self.refused: Counter[str | None] = Counter()
         self.tokens = 0
         self._latest: deque[float] = deque(maxlen=samples)
+        self._timed = 0
         self._sum = self._max = 0.0
         self._seconds: deque[list[int]] = deque(maxlen=RATE_SECONDS + 1)  # [second of uptime, requests, tokens]
 
-    def add(self, outcome: str, reason: str | None, ms: float, tokens: int, uptime: float) -> None:
+    def add(self, outcome: str, reason: str | None, ms: float | None, tokens: int, uptime: float) -> None:
         self.outcomes[outcome] += 1
         self.tokens += tokens
-        if outcome == "finished":  # quick refusals would flatter the latency
+        if outcome == "finished" and ms is not None:  # quick refusals would flatter the latency
+            self._timed += 1
             self._latest.append(ms)
             self._sum += ms
             self._max = max(self._max, ms)
@@ -38,20 +40,20 @@ class Tally:
         self._seconds[-1][2] += tokens
 
     def summary(self, uptime: float) -> dict[str, Any]:
-        finished, ordered = self.outcomes["finished"], sorted(self._latest)
+        timed, ordered = self._timed, sorted(self._latest)
         since = max(0, int(uptime) - RATE_SECONDS)
         recent, covered = [second for second in self._seconds if second[0] >= since], uptime - since
         return {
-            "completed": finished,
+            "completed": self.outcomes["finished"],
             "failed": self.outcomes["failed"],
             "timed_out": self.outcomes["timed_out"],
             "abandoned": self.outcomes["abandoned"],
             "refused": dict(self.refused),
             "tokens": self.tokens,
             "latency_ms": {
-                "last": self._latest[-1] if finished else None,
-                "mean": round(self._sum / finished, 3) if finished else None,
-                "max": self._max if finished else None,
+                "last": self._latest[-1] if timed else None,
+                "mean": round(self._sum / timed, 3) if timed else None,
+                "max": self._max if timed else None,
                 **{f"p{percent}": percentile(ordered, percent) for percent in (50, 95, 99)},
             },
             "requests_per_second": round(sum(second[1] for second in recent) / covered, 3) if covered else None,

@@ -5,7 +5,6 @@ from itertools import islice
 from typing import Any
 
 from seatgate.observe.tally import percentile
-from seatgate.record import Record
 
 KEPT_WINDOWS = 900
 
@@ -21,11 +20,11 @@ class Windows:
         self._latencies: list[float] = []
         self._tokens = 0
 
-    def add(self, record: Record, tokens: int) -> None:
-        self._outcomes[record.outcome] += 1
+    def add(self, outcome: str, ms: float | None, tokens: int) -> None:
+        self._outcomes[outcome] += 1
         self._tokens += tokens
-        if record.outcome == "finished":
-            self._latencies.append(record.total_ms)
+        if ms is not None:
+            self._latencies.append(ms)
 
     def roll(self, snapshot: dict[str, Any], now: float) -> None:
         """Close the open window at `snapshot`. A late roll makes one longer window; none is invented."""

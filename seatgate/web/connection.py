@@ -98,6 +98,7 @@ class Connection(BaseRequestHandler):
             raise Refusal("expectation_failed", "the only Expect is 100-continue")
         self._unread = length != 0
         path, _, query = head.target.partition("?")
+        path = "/" + path.lstrip("/")  # a base URL that ends in a slash doubles it
         return Request(head.method, path, query, head.headers, partial(self._read_body, head, length), self._gone)
 
     def _read_body(self, head: framing.Head, length: int | None, limit: int, reserve: Reserve) -> bytes:

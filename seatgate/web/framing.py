@@ -106,7 +106,7 @@ def body_length(head: Head) -> int | None:
 
 def content_encoding(headers: dict[str, str]) -> str | None:
     encoding = headers.get("content-encoding", "").lower().removeprefix("x-")
-    if encoding in ("", "identity"):
+    if encoding in ("", "identity", "utf-8"):  # some clients name the character set here
         return None
     if encoding in ENCODINGS:
         return encoding

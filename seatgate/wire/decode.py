@@ -36,7 +36,7 @@ def decode_body(raw: bytes, content_type: str = "") -> dict[str, Any]:
         raise invalid(place, "a lone surrogate is not text; send whole characters") from None
     except ValueError:
         place = find(body, lambda value: isinstance(value, float) and not math.isfinite(value)) or ()
-        raise invalid(place, "NaN and infinite numbers are not JSON; send null or a string") from None
+        raise invalid(place, "a number must be finite and under 1e308, and not NaN; send null or a string") from None
     return body
 
 
