@@ -113,7 +113,7 @@ def test_warnings_and_an_outage_are_shown_and_the_page_recovers(page, rig):
     (rig.folder / "keys.json").write_text("{")
     rig.seat.reload_keys(force=True)
     next_poll(page)
-    expect(page.locator("#notices")).to_contain_text("the key file is broken")
+    expect(page.locator("#notices")).to_contain_text("token file is broken")
     page.context.set_offline(True)
     expect(page.locator("#health")).to_have_text("Unreachable")
     expect(page.locator("#notices")).to_contain_text("The figures are from")
