@@ -15,7 +15,7 @@ from benchmarks.workload import encode, prose
 
 CALLERS, CAP, METERED_TPM = 24, 3000, 6000
 MOST_THREADS = 4 * CALLERS + 2 * 64  # each shim keeps up to 64 connections to its relay
-OUTAGE_REASONS = {"no_replica", "upstream_error", "upstream_unavailable", "tokenizer_error"}
+OUTAGE_REASONS = {"upstream_error", "upstream_unavailable"}  # for calls under way at a kill; the other replica is up
 KINDS = {
     "shared": 50,
     "systemone": 20,
@@ -133,7 +133,7 @@ def run(bench: Bench) -> None:
     logged = Counter(line["id"] for line in map(json.loads, log.splitlines()) if line.get("id", "").startswith("soak-"))
     stayed = sum(count for what, count in soak.seen.items() if what[0].isdigit())
     assert len(logged) == logged.total() == stayed and "zebra" not in log and "internal_error" not in log
-    (early_memory, _), (memory, _) = footprints[2], footprints[-1]
+    (early_memory, _), (memory, _) = footprints[4], footprints[-1]  # the first half warms the allocator
     assert memory < 1.1 * early_memory and max(threads for _, threads in footprints) < MOST_THREADS, "it grows"
     print()
     heading("what happened", "times")

@@ -81,9 +81,12 @@ def handle(seat: Seat, request_id: str, serve: Callable[[Record], Reply], *, rou
 def decide(visit: Visit, read: Callable[[Json], Ask]) -> Reply:
     seat, record, started = visit.seat, visit.record, time.monotonic()
     with _entered(visit) as entry:
-        calls, compose, admission = _admit(visit, read, entry)
-        with seat.pool.submit(calls, entry.caller, entry.charge) as ticket, _timing_calls(record, ticket, entry.charge):
-            replies = ticket.replies()
+        calls, compose, admission = _admit(visit, read, entry)  # validated and counted
+        with (
+            seat.pool.submit(calls, entry.caller, entry.charge) as ticket,  # charged and queued
+            _timing_calls(record, ticket, entry.charge),
+        ):
+            replies = ticket.replies()  # forwarded
     reported = [reported_tokens(reply) for reply in replies]
     record.reported_tokens = None if None in reported else sum(filter(None, reported))
     for call, reply in zip(calls, replies, strict=True):

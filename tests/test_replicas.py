@@ -61,6 +61,15 @@ def test_only_timeouts_in_a_row_rest_a_replica_and_only_a_trial_ends_the_rest():
     assert state.trouble is None
 
 
+def test_a_crash_and_its_failed_calls_do_not_delay_the_restarted_replica():
+    state = Health()
+    state.probed(REPORT)
+    for step in "fffdfff":
+        state.call_failed(100) if step == "f" else state.unreachable("dead")
+    state.probed(REPORT)
+    assert state.trouble is None
+
+
 def test_the_majority_sets_the_reference_and_a_death_does_not_move_it():
     odd = replace(REPORT, sample_ids=(9,))
     states = [Health(odd), Health(REPORT), Health(REPORT)]

@@ -58,12 +58,13 @@ class Health:
 
     def unreachable(self, why: str) -> None:
         self.down, self.tokenizer_in_doubt = why, True
+        self.failures, self.trial_at = 0, None  # they were the dead process's, and must not delay its successor
 
     def call_answered(self) -> None:
         self.answered, self.failures = True, 0
 
     def call_failed(self, now: float) -> None:
-        self.failures += 1
+        self.failures += not self.down
         if self.failures >= FAILURES_TO_REST and self.trial_at is None:
             self.trial_at = now + COOL_DOWN_SECONDS
 

@@ -71,7 +71,7 @@ def _counters_and_gauges(ledger: Ledger, live: dict[str, Any]) -> list[tuple[str
         ("relay_reused_total", "Requests of the shim that the relay spared tokenizing.", by_replica("relay_reused")),
         ("audit_checks_total", "Texts tokenized whole to check reused ids.", live["audit"]["checked"]),
         ("audit_trusted", "0 once a check of reused ids has failed.", live["audit"]["trusted"]),
-        ("key_file_ok", "0 while the key file is broken.", live["key_file_ok"]),
+        ("key_file_ok", "0 while the key file or the token file is broken.", live["key_file_ok"]),
         ("dropped_log_lines_total", "Log lines lost to a stalled or closed reader.", live["dropped_log_lines"]),
     ]
 
