@@ -65,6 +65,7 @@ class Prompts:
 
     @property
     def tail_bytes(self) -> int:
+        """What the questions take in memory. A single question's ids are mostly its state's, and are left out."""
         return sum(len(tail) + 4 * len(ids) for tail, ids in self.tails.items()) if self.head_ids else 0
 
     @property

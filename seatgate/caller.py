@@ -1,5 +1,6 @@
 """Someone waiting for a reply, and the three things that end a wait: a deadline, a hang-up, the seat's own limit."""
 
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from queue import Empty, SimpleQueue
 
 from seatgate.errors import Refusal
 
+TIMEOUT = re.compile(r"(?=.*[1-9])[0-9]{1,9}(\.[0-9]{1,20})?")  # of X-Request-Timeout: seconds above 0
 POLL_SECONDS = 0.25  # nothing announces a hang-up, so a waiting request looks for one
 
 

@@ -1,6 +1,7 @@
 """Socket I/O under one deadline. A socket's own timeout starts anew with each byte, so a trickle never meets it."""
 
 import io
+import select
 import socket
 import time
 from typing import Any
@@ -26,6 +27,14 @@ class TimedSocket(io.RawIOBase):
     def send(self, data: bytes) -> None:
         self._apply_time_left()
         self.sock.sendall(data)
+
+    def shows(self, events: int) -> bool:
+        """Whether the socket has any of these `poll` events now. `select` would fail on a high descriptor."""
+        if (descriptor := self.sock.fileno()) < 0:
+            return True
+        poller = select.poll()
+        poller.register(descriptor, events)
+        return bool(poller.poll(0))
 
     def _apply_time_left(self) -> None:
         if (left := self._deadline - time.monotonic()) <= 0:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from seatgate import __version__
 from seatgate.access.keyfile import SCOPES
+from seatgate.caller import TIMEOUT
 from seatgate.errors import REASONS
 from seatgate.observe.windows import KEPT_WINDOWS
 from seatgate.web.framing import ENCODINGS
@@ -57,7 +58,7 @@ def _operation(path: str, route: "Route") -> Json:
         "responses": responses,
     }
     if route.takes:
-        seconds = TEXT | {"pattern": r"^(?=.*[1-9])[0-9]{1,9}(\.[0-9]{1,20})?$"}
+        seconds = TEXT | {"pattern": f"^{TIMEOUT.pattern}$"}
         parameters.append(_parameter("X-Request-Timeout", "header", seconds, "Seconds until a 504, such as 2.5."))
         limits = (
             f"At most {MAX_BODY_BYTES >> 20} MiB and {MAX_DEPTH} levels deep, with no name twice in an object. "

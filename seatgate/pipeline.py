@@ -18,7 +18,7 @@ from seatgate.admission.count import Counter
 from seatgate.admission.verdict import Verdict, reported_tokens, verify
 from seatgate.admitted import Call
 from seatgate.backend.pool import Ticket
-from seatgate.caller import POLL_SECONDS, Caller
+from seatgate.caller import POLL_SECONDS, TIMEOUT, Caller
 from seatgate.errors import Refusal
 from seatgate.record import Record, internal_error, milliseconds
 from seatgate.seat import Seat
@@ -28,7 +28,6 @@ from seatgate.wire.markers import escape_markers
 from seatgate.wire.systemone import Ask, Compose, Json
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
-_SECONDS = re.compile(r"[0-9]{1,9}(\.[0-9]{1,20})?")
 
 
 @dataclass
@@ -109,7 +108,7 @@ def _entered(visit: Visit) -> Iterator[Entry]:
     seat, key, now = visit.seat, visit.key, time.monotonic()
     assert key is not None
     timeout = visit.request.headers.get("x-request-timeout")
-    if timeout is not None and not (_SECONDS.fullmatch(timeout) and float(timeout)):
+    if timeout is not None and not TIMEOUT.fullmatch(timeout):
         raise Refusal("bad_request", "X-Request-Timeout must be a number of seconds above 0, such as 2.5")
     deadline = now + float(timeout or math.inf)
     caller = Caller(key.name, key.weight, deadline, now + seat.settings.queue_seconds, visit.request.gone)

@@ -123,9 +123,8 @@ class Client:
                 link = self._idle.pop()
             except IndexError:
                 return None
-            poller = select.poll()
-            poller.register(link.sock, select.POLLIN)
-            if time.monotonic() - link.idle_since < IDLE_SECONDS and not poller.poll(0):  # readable means closed
+            # Readable while idle means closed.
+            if time.monotonic() - link.idle_since < IDLE_SECONDS and not link.shows(select.POLLIN):
                 return link
             link.sock.close()
 

@@ -35,12 +35,7 @@ class Relay:
             if target == "/tokenize":
                 if report and fields.keys() == _TOKENIZE_FIELDS and (ids := self._ids_json(text, True)):
                     self.reused += 1
-                    reply = b'{"count":%d,"max_model_len":%s,"tokens":[%s],"token_strs":null}'
-                    return (
-                        200,
-                        "application/json",
-                        reply % (ids.count(b",") + 1, json.dumps(report.context).encode(), ids),
-                    )
+                    return 200, "application/json", _tokenize_reply(ids, report.context)
             elif not any(map(fields.get, _TEXT_OPTIONS)) and (ids := self._ids_json(text, False)):
                 self.reused += 1
                 body = b'{"prompt":[%s],%s' % (ids, json.dumps(fields)[1:].encode())
@@ -63,3 +58,8 @@ class Relay:
             return None
         as_admission = fields.get("add_special_tokens") is False and fields.get("model") == self._replica.model
         return fields if as_admission else None
+
+
+def _tokenize_reply(ids: bytes, context: int | None) -> bytes:
+    count, max_model_len = ids.count(b",") + 1, json.dumps(context).encode()
+    return b'{"count":%d,"max_model_len":%s,"tokens":[%s],"token_strs":null}' % (count, max_model_len, ids)

@@ -120,11 +120,7 @@ class Connection(BaseRequestHandler):
         return framing.decompress(body, encoding, limit, reserve) if encoding else body
 
     def _gone(self) -> bool:
-        if (descriptor := self.request.fileno()) < 0:
-            return True
-        poller = select.poll()
-        poller.register(descriptor, _HANG_UP)
-        return bool(poller.poll(0))
+        return self._io.shows(_HANG_UP)
 
     def _linger(self) -> None:
         """Closing over unread bytes resets the connection, and the reset can destroy the reply on its way."""
