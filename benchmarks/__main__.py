@@ -27,11 +27,21 @@ parser.add_argument(
     help="another front: a script that reads the FRONT_* variables or, for seat and throughput, "
     "the URL of a running one whose token is in BENCH_TOKEN",
 )
-parser.add_argument("--vllm", metavar="URL", help="a running vLLM that serves the serve config's model")
-parser.add_argument("--shim-file", type=Path, default=ROOT / "shim_stub/renderer.py", metavar="FILE")
-parser.add_argument("--serve-config", type=Path, default=ROOT / "shim_stub/serve_config.json", metavar="FILE")
-parser.add_argument("--rounds", type=int, default=9, metavar="N", help="timings behind each median (default: 9)")
-parser.add_argument("--requests", type=int, default=100_000, metavar="N", help="for the soak (default: 100000)")
+parser.add_argument(
+    "--vllm", metavar="URL", help="a running vLLM that serves the serve config's model"
+)
+parser.add_argument(
+    "--shim-file", type=Path, default=ROOT / "shim_stub/renderer.py", metavar="FILE"
+)
+parser.add_argument(
+    "--serve-config", type=Path, default=ROOT / "shim_stub/serve_config.json", metavar="FILE"
+)
+parser.add_argument(
+    "--rounds", type=int, default=9, metavar="N", help="timings behind each median (default: 9)"
+)
+parser.add_argument(
+    "--requests", type=int, default=100_000, metavar="N", help="for the soak (default: 100000)"
+)
 args = parser.parse_args()
 if args.measure in ("latency", "seat") and not args.vllm:
     parser.error(f"{args.measure} needs --vllm URL")

@@ -18,12 +18,18 @@ def run(bench: Bench) -> None:
     backend = bench.instant(CALL_SECONDS, SLOTS)
     _flood("none", backend, TOKEN)
     url = bench.instant(CALL_SECONDS, SLOTS).url
-    _flood("seatgate", bench.front(shim=url, vllm=url, keys=bench.folder / "keys.json").ready(), quiet_token)
+    _flood(
+        "seatgate",
+        bench.front(shim=url, vllm=url, keys=bench.folder / "keys.json").ready(),
+        quiet_token,
+    )
     print(f"\nA call alone takes {CALL_SECONDS * 1000:.0f} ms.")
 
 
 def _flood(name: str, front: Service, quiet_token: str) -> None:
-    requests = (raw_request("/v1/systemone", encode(questions_body(4, prose(200))), TOKEN) for _ in count())
+    requests = (
+        raw_request("/v1/systemone", encode(questions_body(4, prose(200))), TOKEN) for _ in count()
+    )
     with ThreadPoolExecutor() as threads:
         end, waits = time.monotonic() + SECONDS, []
         flood = threads.submit(answers_per_second, front.url, requests, 15 * SLOTS, SECONDS)

@@ -29,9 +29,12 @@ class Instant(asyncio.Protocol):
             return
         self._buffer, path = b"", head.split(b" ", 2)[1]
         reply = json.dumps(self._answer(path, json.loads(body or b"{}"))).encode()
-        reply = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (
-            len(reply),
-            reply,
+        reply = (
+            b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
+            % (
+                len(reply),
+                reply,
+            )
         )
         if self._hold and path == b"/v1/systemone":
             now = time.monotonic()
@@ -49,11 +52,23 @@ class Instant(asyncio.Protocol):
             return {"count": len(ids), "max_model_len": 10**7, "tokens": ids}
         if path == b"/v1/systemone":
             answers = {
-                name: {"type": "choice", "choice": "yes", "probabilities": dict.fromkeys(each["criteria"], 0.5)}
+                name: {
+                    "type": "choice",
+                    "choice": "yes",
+                    "probabilities": dict.fromkeys(each["criteria"], 0.5),
+                }
                 for name, each in body["questions"].items()
             }
-            return {"answers": answers, "effort_used": {"reread": True}, "usage": {"input_tokens": 10**9}}
-        return {"ok": True, "model": self._model, "data": [{"id": self._model, "max_model_len": 10**7}]}
+            return {
+                "answers": answers,
+                "effort_used": {"reread": True},
+                "usage": {"input_tokens": 10**9},
+            }
+        return {
+            "ok": True,
+            "model": self._model,
+            "data": [{"id": self._model, "max_model_len": 10**7}],
+        }
 
 
 async def serve(port: str, model: str, hold: str, slots: str) -> None:

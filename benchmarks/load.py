@@ -50,7 +50,9 @@ def answers_per_second(
                     continue
                 received += (data := sock.recv(1 << 16))
                 head, found, body = received.partition(b"\r\n\r\n")
-                if data and not (found and (length := _LENGTH.search(head)) and len(body) >= int(length[1])):
+                if data and not (
+                    found and (length := _LENGTH.search(head)) and len(body) >= int(length[1])
+                ):
                     continue
                 answered += bool(data) and head.startswith(b"HTTP/1.1 200")
                 if data and keep:

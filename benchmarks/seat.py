@@ -18,13 +18,17 @@ def run(bench: Bench) -> None:
     vllm, relay_port = bench.args.vllm, free_port()
     sizer = Sizer(vllm, bench.model)
     fronts = {
-        "relay": bench.front(shim=bench.shim(local(relay_port)).url, vllm=vllm, relay_port=relay_port).ready(),
+        "relay": bench.front(
+            shim=bench.shim(local(relay_port)).url, vllm=vllm, relay_port=relay_port
+        ).ready(),
         "no relay": bench.front(shim=bench.shim(vllm).url, vllm=vllm).ready(),
         **bench.other(shim=bench.shim(vllm).url, vllm=vllm),
     }
 
     def through(front: Service, count: int, tokens: int) -> float:
-        return front.timed("/decide/shared", encode(shared_body(count, sizer.state(tokens))), Connection="close")
+        return front.timed(
+            "/decide/shared", encode(shared_body(count, sizer.state(tokens))), Connection="close"
+        )
 
     def vllm_alone(count: int, tokens: int) -> float:
         """The same prompts as ready ids, all sent at once: what no front or shim can beat."""
@@ -40,15 +44,32 @@ def run(bench: Bench) -> None:
 
     files = Settings(shim_file=bench.args.shim_file, serve_config=bench.args.serve_config)
     threads = bench.enter_context(ThreadPoolExecutor(64))
-    columns = "other", "seatgate, no relay", "seatgate", "vLLM alone", "other / seatgate", "other / vLLM alone"
+    columns = (
+        "other",
+        "seatgate, no relay",
+        "seatgate",
+        "vLLM alone",
+        "other / seatgate",
+        "other / vLLM alone",
+    )
     heading("questions x tokens", *columns)
     gains = []
     for count, tokens in CASES:
-        contenders = {name: partial(through, front, count, tokens) for name, front in fronts.items()}
+        contenders = {
+            name: partial(through, front, count, tokens) for name, front in fronts.items()
+        }
         contenders["vllm"] = partial(vllm_alone, count, tokens)
         ms = side_by_side(bench.args.rounds * (10 if count == 1 else 1), contenders)
         other, ours, floor = ms.get("other"), ms["relay"], ms["vllm"]
-        show(f"{count} x {tokens:,}", other, ms["no relay"], ours, floor, ratio(other, ours), ratio(other, floor))
+        show(
+            f"{count} x {tokens:,}",
+            other,
+            ms["no relay"],
+            ours,
+            floor,
+            ratio(other, ours),
+            ratio(other, floor),
+        )
         if count > 1 and "other" in ms:
             gains.append(ms["other"] / ms["relay"])
     if gains:

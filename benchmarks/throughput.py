@@ -15,7 +15,10 @@ UNOBSERVED = (
 
 
 def run(bench: Bench) -> None:
-    url, token = bench.instant().url, bench.add_key("bench", "--rpm", "10000000", "--tpm", "10000000000")
+    url, token = (
+        bench.instant().url,
+        bench.add_key("bench", "--rpm", "10000000", "--tpm", "10000000000"),
+    )
     settings = {"shim": url, "vllm": url, "keys": bench.folder / "keys.json"}
     fronts = {
         "seatgate": bench.front(**settings, relay_port=free_port()).ready(),
@@ -23,14 +26,24 @@ def run(bench: Bench) -> None:
         **bench.other(shim=url, vllm=url),
     }
     bodies = [encode(questions_body(4, prose(45))) for _ in range(20_000)]
-    heading("connections", "other", "seatgate", "seatgate / other", "with no log or figures", "their cost")
+    heading(
+        "connections",
+        "other",
+        "seatgate",
+        "seatgate / other",
+        "with no log or figures",
+        "their cost",
+    )
     for keep in True, False:
         contenders = {}
         for name, front in fronts.items():
             requests = [
-                raw_request("/v1/systemone", body, TOKEN if name == "other" else token, keep) for body in bodies
+                raw_request("/v1/systemone", body, TOKEN if name == "other" else token, keep)
+                for body in bodies
             ]
-            contenders[name] = partial(answers_per_second, front.url, cycle(requests), 16, SECONDS, keep)
+            contenders[name] = partial(
+                answers_per_second, front.url, cycle(requests), 16, SECONDS, keep
+            )
         rate = side_by_side(bench.args.rounds, contenders)
         ours, other = rate["seatgate"], rate.get("other")
         cost = f"{1 - ours / rate['unobserved']:.1%}"

@@ -25,7 +25,10 @@ def shared_body(count: int, state: object) -> dict[str, Any]:
         {
             "id": f"d{index}",
             "question": f"Does the record mention {prose(5)}?",
-            "options": [{"id": "yes", "description": "It does."}, {"id": "no", "description": "It does not."}],
+            "options": [
+                {"id": "yes", "description": "It does."},
+                {"id": "no", "description": "It does not."},
+            ],
         }
         for index in range(count)
     ]
@@ -35,7 +38,10 @@ def shared_body(count: int, state: object) -> dict[str, Any]:
 def questions_body(count: int, state: object, options: int = 2) -> dict[str, Any]:
     criteria = {f"o{index}": f"the case numbered {index}" for index in range(options)}
     question = {"type": "choice", "criteria": criteria}
-    return {"state": state, "questions": {f"q{n}": question | {"instructions": prose(6)} for n in range(count)}}
+    return {
+        "state": state,
+        "questions": {f"q{n}": question | {"instructions": prose(6)} for n in range(count)},
+    }
 
 
 def encode(body: object) -> bytes:
@@ -57,5 +63,7 @@ class Sizer:
     def state(self, tokens: int) -> str:
         ids = self.ids(prose(tokens))
         return str(
-            self.vllm.call("/detokenize", encode({"model": self._model, "tokens": ids[:tokens]})).json()["prompt"]
+            self.vllm.call(
+                "/detokenize", encode({"model": self._model, "tokens": ids[:tokens]})
+            ).json()["prompt"]
         )

@@ -17,7 +17,12 @@ def members() -> dict[str, bytes]:
     """What the wheel holds. All of it is text, whose line ends git may have changed in this checkout."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
     patterns = ["*.py", *project["tool"]["setuptools"]["package-data"]["*"]]
-    found = [path for package in PACKAGES for pattern in patterns for path in (ROOT / package).rglob(pattern)]
+    found = [
+        path
+        for package in PACKAGES
+        for pattern in patterns
+        for path in (ROOT / package).rglob(pattern)
+    ]
     files = {
         path.relative_to(ROOT).as_posix(): path.read_bytes().replace(b"\r\n", b"\n")
         for path in [ROOT / "LICENSE", *found]
@@ -34,12 +39,16 @@ def archive(files: dict[str, bytes]) -> bytes:
             entry = zipfile.ZipInfo(name, date_time=(1980, 1, 1, 0, 0, 0))
             entry.create_system, entry.external_attr = 3, 0o100644 << 16  # Unix, rw-r--r--
             zipped.writestr(entry, files[name])
-    return SHEBANG + buffer.getvalue()  # offsets start after the first line, so it may be edited to name a Python
+    return (
+        SHEBANG + buffer.getvalue()
+    )  # offsets start after the first line, so it may be edited to name a Python
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "dist", help="where to write (default: dist)")
+    parser.add_argument(
+        "folder", nargs="?", type=Path, default=ROOT / "dist", help="where to write (default: dist)"
+    )
     target: Path = parser.parse_args().folder / "seatgate.pyz"
     content = archive(members())
     checksum = f"{hashlib.sha256(content).hexdigest()}  {target.name}\n"

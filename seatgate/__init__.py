@@ -6,5 +6,7 @@ __version__ = "1.0.0"
 
 # Here, and in syntax that any Python can parse, so that every way of starting gets the one line.
 if sys.version_info < (3, 11):  # noqa: UP036
-    sys.stderr.write("seatgate: this is Python %d.%d; run it with Python 3.11 or later\n" % sys.version_info[:2])  # noqa: UP031
+    sys.stderr.write(
+        "seatgate: this is Python %d.%d; run it with Python 3.11 or later\n" % sys.version_info[:2]
+    )  # noqa: UP031
     sys.exit(2)

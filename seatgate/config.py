@@ -10,7 +10,9 @@ from urllib.parse import urlsplit
 
 from seatgate.errors import SetupError
 
-NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")  # of a key or a replica; safe in logs and labels
+NAME = re.compile(
+    r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
+)  # of a key or a replica; safe in logs and labels
 NAME_RULE = "1 to 64 letters, digits, '_', '.' or '-', starting with a letter or digit"
 Parser = Callable[[Any], Any]  # raises ValueError with what the value must be
 
@@ -70,7 +72,7 @@ def _setting(default: object, parse: Parser, shown: bool = True) -> Any:
 
 
 @dataclass(frozen=True)
-class Pair:
+class ReplicaConfig:
     """One replica: a shim and the vLLM that it asks."""
 
     name: str = _setting("main", _name)
@@ -104,7 +106,7 @@ class Settings:
     queue_seconds: float = _setting(120.0, _number(float, 0.1, 86400))
     upstream_seconds: float = _setting(300.0, _number(float, 0.1, 86400))
     drain_seconds: float = _setting(120.0, _number(float, 0, 86400))
-    replicas: tuple[Pair, ...] = (Pair(),)
+    replicas: tuple[ReplicaConfig, ...] = (ReplicaConfig(),)
 
     def default_token(self) -> str | None:
         """The token of the key named `default`. Its file is read anew each time."""
@@ -116,34 +118,46 @@ class Settings:
             raise SetupError(f"the token file {self.token_file} must hold {rule}") from None
 
 
-def _parsers(kind: type[Pair] | type[Settings]) -> dict[str, Parser]:
+def _parsers(kind: type[ReplicaConfig] | type[Settings]) -> dict[str, Parser]:
     return {each.name: each.metadata["parse"] for each in fields(kind) if each.metadata}
 
 
-_PAIR_SETTINGS = ("shim", "vllm", "relay_port")  # may stand at the top level, for a seat with one replica
+_PAIR_SETTINGS = (
+    "shim",
+    "vllm",
+    "relay_port",
+)  # may stand at the top level, for a seat with one replica
 
 
 def setting_parsers() -> dict[str, Parser]:
-    return _parsers(Settings) | {name: _parsers(Pair)[name] for name in _PAIR_SETTINGS}
+    return _parsers(Settings) | {name: _parsers(ReplicaConfig)[name] for name in _PAIR_SETTINGS}
 
 
 def read_text(path: Path, what: str) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise SetupError(f"cannot read {what} {path}: {error.strerror}; check the path and its permissions") from None
+        raise SetupError(
+            f"cannot read {what} {path}: {error.strerror}; check the path and its permissions"
+        ) from None
     except UnicodeError:
         raise SetupError(f"{what} {path} is not UTF-8; save it as UTF-8") from None
 
 
 def load_settings(environ: Mapping[str, str], config: Path | None = None) -> Settings:
-    variables = {name.removeprefix("FRONT_"): value for name, value in environ.items() if name.startswith("FRONT_")}
+    variables = {
+        name.removeprefix("FRONT_"): value
+        for name, value in environ.items()
+        if name.startswith("FRONT_")
+    }
     named_config = variables.pop("CONFIG", "")
     config = config or (Path(named_config) if named_config else None)
     from_file, tables = _read_file(config) if config else ({}, [])
     from_variables = _parse(variables, setting_parsers(), lambda name: f"FRONT_{name.upper()}")
     if from_variables.keys() & {"token", "token_file"}:  # two spellings of one setting
-        from_file = {name: value for name, value in from_file.items() if name not in ("token", "token_file")}
+        from_file = {
+            name: value for name, value in from_file.items() if name not in ("token", "token_file")
+        }
     values = from_file | from_variables
     if "token" in values and "token_file" in values:
         raise SetupError("both token and token_file are set; keep one")
@@ -151,8 +165,12 @@ def load_settings(environ: Mapping[str, str], config: Path | None = None) -> Set
         raise SetupError("tls_key is set without tls_cert; set both")
     single = {name: values.pop(name) for name in _PAIR_SETTINGS if name in values}
     if single and len(tables) > 1:
-        raise SetupError(f"{next(iter(single))} is set beside several [[replicas]]; set it in each of them instead")
-    return Settings(**values, replicas=_distinct([Pair(**table | single) for table in tables or [{}]]))
+        raise SetupError(
+            f"{next(iter(single))} is set beside several [[replicas]]; set it in each of them instead"
+        )
+    return Settings(
+        **values, replicas=_distinct([ReplicaConfig(**table | single) for table in tables or [{}]])
+    )
 
 
 def _read_file(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
@@ -165,16 +183,24 @@ def _read_file(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise SetupError(f"{path}: write each replica as a [[replicas]] table")
     values = _parse(document, setting_parsers(), lambda name: f"{name} in {path}")
-    pairs = [_parse(table, _parsers(Pair), lambda name: f"{name} under [[replicas]] in {path}") for table in tables]
+    pairs = [
+        _parse(table, _parsers(ReplicaConfig), lambda name: f"{name} under [[replicas]] in {path}")
+        for table in tables
+    ]
     if any("shim" not in pair or "vllm" not in pair for pair in pairs):
         raise SetupError(f"{path}: each [[replicas]] table needs both shim and vllm")
     return (
-        {name: path.parent / value if isinstance(value, Path) else value for name, value in values.items()},
+        {
+            name: path.parent / value if isinstance(value, Path) else value
+            for name, value in values.items()
+        },
         [{"name": f"replica-{index}"} | pair for index, pair in enumerate(pairs, 1)],
     )
 
 
-def _parse(given: Mapping[str, object], parsers: dict[str, Parser], where: Callable[[str], str]) -> dict[str, Any]:
+def _parse(
+    given: Mapping[str, object], parsers: dict[str, Parser], where: Callable[[str], str]
+) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for written, value in given.items():
         name = written.lower()
@@ -182,7 +208,11 @@ def _parse(given: Mapping[str, object], parsers: dict[str, Parser], where: Calla
             from difflib import get_close_matches
 
             close = get_close_matches(name.removeprefix("front_"), parsers, n=1)
-            remedy = f"did you mean {where(close[0])}?" if close else "remove it, or see docs/settings.md"
+            remedy = (
+                f"did you mean {where(close[0])}?"
+                if close
+                else "remove it, or see docs/settings.md"
+            )
             raise SetupError(f"unknown setting {where(repr(written)[1:-1])}; {remedy}")
         if name in values:
             raise SetupError(f"{where(name)} is set twice, in different letter case; keep one")
@@ -193,13 +223,19 @@ def _parse(given: Mapping[str, object], parsers: dict[str, Parser], where: Calla
     return values
 
 
-def _distinct(pairs: list[Pair]) -> tuple[Pair, ...]:
+def _distinct(pairs: list[ReplicaConfig]) -> tuple[ReplicaConfig, ...]:
     for name in ("name", "shim", "relay_port"):
         values = [value for pair in pairs if (value := getattr(pair, name)) is not None]
         if len(set(values)) < len(values):
             raise SetupError(f"two replicas have the same {name}; give each its own")
     for pair in pairs:
         vllm = urlsplit(pair.vllm)
-        if pair.relay_port and vllm.port == pair.relay_port and vllm.hostname in ("127.0.0.1", "localhost"):
-            raise SetupError("vllm points at the relay; only the shim's --vllm does, so set vllm to vLLM's own port")
+        if (
+            pair.relay_port
+            and vllm.port == pair.relay_port
+            and vllm.hostname in ("127.0.0.1", "localhost")
+        ):
+            raise SetupError(
+                "vllm points at the relay; only the shim's --vllm does, so set vllm to vLLM's own port"
+            )
     return tuple(pairs)

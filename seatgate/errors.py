@@ -41,8 +41,15 @@ REASONS: dict[str, tuple[int, Outcome]] = {
 }
 
 
+@dataclass(eq=False)
 class SetupError(Exception):
-    """Something an operator must fix. The message is one line that names the cause and the remedy."""
+    """Something that an operator must fix. It prints as one line."""
+
+    cause: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.remedy}" if self.remedy else self.cause
 
 
 @dataclass(eq=False)
@@ -50,15 +57,16 @@ class Refusal(Exception):
     """Any reply but an answer. The message may quote the caller, so it goes to the caller and nowhere else."""
 
     reason: str
-    message: str
-    hint: str = ""  # added in `detail` only, where clients match on the exact `error` string
+    cause: str
+    remedy: str = ""
+    terse: bool = False  # `error` is the cause alone, because clients match on that exact string
     place: Place | None = None
     retry_after: float = 1.0  # sent with 429 and 503
     fields: dict[str, Any] = field(default_factory=dict)
     extra_headers: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return f"{self.message}: {self.hint}" if self.hint else self.message
+        return f"{self.cause}; {self.remedy}" if self.remedy else self.cause
 
     @property
     def status(self) -> int:
@@ -73,7 +81,7 @@ class Refusal(Exception):
         detail: object = {"error_type": self.reason, "message": str(self)}
         if self.place is not None:
             detail = [{"loc": ["body", *self.place], "msg": str(self), "type": self.reason}]
-        return {"error": self.message, **self.fields, "detail": detail}
+        return {"error": self.cause if self.terse else str(self), **self.fields, "detail": detail}
 
     def headers(self) -> dict[str, str]:
         if self.status not in (429, 503):
@@ -85,6 +93,19 @@ class Refusal(Exception):
         }
 
 
-def invalid(place: Place, problem: str, reason: str = "invalid_request") -> Refusal:
+def caller_left() -> Refusal:
+    cause = "the connection was closed or half-closed"
+    return Refusal("caller_left", cause, "keep it open until the reply")
+
+
+def deadline_exceeded() -> Refusal:
+    cause = "no answer within X-Request-Timeout"
+    return Refusal("deadline_exceeded", cause, "allow more time or retry later")
+
+
+def invalid(
+    place: Place, problem: str, remedy: str = "", *, reason: str = "invalid_request"
+) -> Refusal:
     """A 422 whose message starts with the place, for clients that show the message alone."""
-    return Refusal(reason, f"{'.'.join(str(step)[:80] for step in place) or 'body'}: {problem}", place=place)
+    path = ".".join(str(step)[:80] for step in place) or "body"
+    return Refusal(reason, f"{path}: {problem}", remedy, place=place)

@@ -8,7 +8,9 @@ from typing import Any
 
 from seatgate.errors import Outcome, Refusal
 
-Notify = Callable[[str, str, dict[str, Any]], None]  # (level, event, fields): news that belongs to no request
+Notify = Callable[
+    [str, str, dict[str, Any]], None
+]  # (level, event, fields): news that belongs to no request
 
 
 @dataclass
@@ -47,6 +49,11 @@ def milliseconds(start: float, end: float) -> float:
 
 def internal_error(bug: BaseException, notify: Notify) -> Refusal:
     """Log a bug's kind and place, but not its message, which may quote a state."""
-    frames = [f"{PurePath(frame.filename).name}:{frame.lineno}" for frame in traceback.extract_tb(bug.__traceback__)]
+    frames = [
+        f"{PurePath(frame.filename).name}:{frame.lineno}"
+        for frame in traceback.extract_tb(bug.__traceback__)
+    ]
     notify("error", "internal_error", {"kind": type(bug).__name__, "at": frames})
-    return Refusal("internal_error", "the gateway failed; give the operator this reply's X-Request-Id")
+    return Refusal(
+        "internal_error", "the gateway failed; give the operator this reply's X-Request-Id"
+    )

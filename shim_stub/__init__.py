@@ -11,5 +11,7 @@ from typing import Any
 
 def default_config() -> dict[str, Any]:
     """A fresh copy of the stub's serve config."""
-    config: dict[str, Any] = json.loads(resources.files(__name__).joinpath("serve_config.json").read_bytes())
+    config: dict[str, Any] = json.loads(
+        resources.files(__name__).joinpath("serve_config.json").read_bytes()
+    )
     return config

@@ -29,7 +29,9 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"shim_stub: {message}\n")
 
 
-def _within(kind: Callable[[str], float], low: float, high: float, expected: str) -> Callable[[str], float]:
+def _within(
+    kind: Callable[[str], float], low: float, high: float, expected: str
+) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
             if low <= (value := kind(text)) < high:
@@ -54,19 +56,34 @@ def _parser(program: str, description: str, default_port: int) -> _Parser:
         argument_default=argparse.SUPPRESS,  # what is not given keeps the server's own default
     )
     parser.add_argument("--host", help="default 127.0.0.1")
-    parser.add_argument("--port", type=_port, default=default_port, help="default %(default)s; 0 picks a free one")
+    parser.add_argument(
+        "--port", type=_port, default=default_port, help="default %(default)s; 0 picks a free one"
+    )
     return parser
 
 
 def _vllm(arguments: list[str]) -> Server:
     parser = _parser(_PROGRAM, _VLLM_HELP, 8000)
     parser.add_argument("--model", help="the name to serve; default that of the stub's config")
-    parser.add_argument("--max-model-len", type=_count, metavar="N", help="context length; default 40960")
-    parser.add_argument("--max-tokenize-tokens", type=_count, metavar="N", help="limit /tokenize, as vLLM 0.36 does")
-    parser.add_argument("--seconds-per-token", type=_seconds, metavar="S", help="added time for each prompt token")
-    parser.add_argument("--old-metric-names", action="store_true", help="use the names that older dashboards query")
+    parser.add_argument(
+        "--max-model-len", type=_count, metavar="N", help="context length; default 40960"
+    )
+    parser.add_argument(
+        "--max-tokenize-tokens", type=_count, metavar="N", help="limit /tokenize, as vLLM 0.36 does"
+    )
+    parser.add_argument(
+        "--seconds-per-token", type=_seconds, metavar="S", help="added time for each prompt token"
+    )
+    parser.add_argument(
+        "--old-metric-names", action="store_true", help="use the names that older dashboards query"
+    )
     settings: dict[str, Any] = vars(parser.parse_args(arguments))
-    variables = {"CAPACITY": _count, "GEN_TOKENS": _count, "PREFILL_SECONDS": _seconds, "TPOT_SECONDS": _seconds}
+    variables = {
+        "CAPACITY": _count,
+        "GEN_TOKENS": _count,
+        "PREFILL_SECONDS": _seconds,
+        "TPOT_SECONDS": _seconds,
+    }
     for name, parse in variables.items():
         try:
             if name in os.environ:
@@ -78,8 +95,12 @@ def _vllm(arguments: list[str]) -> Server:
 
 def _shim(arguments: list[str]) -> Server:
     parser = _parser(f"{_PROGRAM} shim", "Runs a stub shim over any vLLM.", 8741)
-    parser.add_argument("--vllm", dest="vllm_url", metavar="URL", required=True, help="as in http://127.0.0.1:8000")
-    parser.add_argument("--config", type=Path, metavar="FILE", help="a serve_config.json; default the stub's own")
+    parser.add_argument(
+        "--vllm", dest="vllm_url", metavar="URL", required=True, help="as in http://127.0.0.1:8000"
+    )
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="a serve_config.json; default the stub's own"
+    )
     settings = vars(parser.parse_args(arguments))
     try:
         if "config" in settings:
@@ -96,7 +117,9 @@ def _shim(arguments: list[str]) -> Server:
 
 def main(arguments: list[str]) -> int:
     stop_signals = {signal.SIGTERM, signal.SIGINT}
-    signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)  # threads inherit this, which leaves them all to `sigwait`
+    signal.pthread_sigmask(
+        signal.SIG_BLOCK, stop_signals
+    )  # threads inherit this, which leaves them all to `sigwait`
     try:
         server = (_shim(arguments[1:]) if arguments[:1] == ["shim"] else _vllm(arguments)).start()
     except OSError as error:

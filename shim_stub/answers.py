@@ -7,7 +7,11 @@ from shim_stub.renderer import Contract
 
 
 def shape_answer(
-    contract: Contract, question: dict[str, Any], names: list[str], descriptions: list[str], logprobs: list[float]
+    contract: Contract,
+    question: dict[str, Any],
+    names: list[str],
+    descriptions: list[str],
+    logprobs: list[float],
 ) -> dict[str, Any]:
     kind = question.get("type", "choice")
     shares = _softmax(logprobs, contract.temperature_by_type[kind])
@@ -21,7 +25,12 @@ def shape_answer(
     if kind == "choice":
         return {"type": kind, "choice": names[shares.index(top)], **spread}
     expected_level = sum(level * share for level, share in enumerate(shares))
-    return {"type": kind, "score": expected_level, "legend": dict(zip(names, descriptions, strict=True)), **spread}
+    return {
+        "type": kind,
+        "score": expected_level,
+        "legend": dict(zip(names, descriptions, strict=True)),
+        **spread,
+    }
 
 
 def _yes_or_no(question: dict[str, Any], yes: float, floor: float) -> dict[str, Any]:

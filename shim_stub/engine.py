@@ -29,7 +29,9 @@ class Engine:
         arrival = time.monotonic()
         with self._slot(raise_if_abandoned):
             self.metrics.observe("request_queue_time_seconds", time.monotonic() - arrival)
-            previous = _work(self.prefill_seconds + self.seconds_per_token * prompt_tokens, raise_if_abandoned)
+            previous = _work(
+                self.prefill_seconds + self.seconds_per_token * prompt_tokens, raise_if_abandoned
+            )
             self.metrics.observe("time_to_first_token_seconds", previous - arrival)
             self.metrics.add("prompt_tokens_total", prompt_tokens)
             for position in range(new_tokens):
@@ -47,7 +49,9 @@ class Engine:
             running, waiting = len(self._running), len(self._waiting)
         # Each slot stands for an equal share of the cache, so that a scaling rule sees it fill under load.
         return self.metrics.exposition(
-            num_requests_running=running, num_requests_waiting=waiting, kv_cache_usage_perc=running / self.capacity
+            num_requests_running=running,
+            num_requests_waiting=waiting,
+            kv_cache_usage_perc=running / self.capacity,
         )
 
     @contextmanager

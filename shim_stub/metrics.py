@@ -6,7 +6,24 @@ from bisect import bisect_left
 from collections import Counter
 from itertools import accumulate
 
-_SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0)
+_SECONDS = (
+    0.001,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1.0,
+    2.5,
+    5.0,
+    10.0,
+    20.0,
+    40.0,
+    80.0,
+    160.0,
+)
 _GAUGES = {
     "num_requests_running": "Requests that hold a slot.",
     "num_requests_waiting": "Requests that wait for a slot.",
@@ -50,12 +67,18 @@ class Metrics:
         with self._lock:
             values, buckets = self._sums | gauges, self._buckets.copy()
         lines = []
-        for kind, family in (("gauge", _GAUGES), ("counter", _COUNTERS), ("histogram", _HISTOGRAMS)):
+        for kind, family in (
+            ("gauge", _GAUGES),
+            ("counter", _COUNTERS),
+            ("histogram", _HISTOGRAMS),
+        ):
             for metric, meaning in family.items():
                 name = "vllm:" + self._renamed.get(metric, metric)
                 lines += [f"# HELP {name} {meaning}", f"# TYPE {name} {kind}"]
                 if kind == "histogram":
-                    counts = list(accumulate(buckets[metric, at] for at in range(len(_SECONDS) + 1)))
+                    counts = list(
+                        accumulate(buckets[metric, at] for at in range(len(_SECONDS) + 1))
+                    )
                     for bound, count in zip((*_SECONDS, "+Inf"), counts, strict=True):
                         lines.append(f'{name}_bucket{{{self._labels},le="{bound}"}} {float(count)}')
                     lines.append(f"{name}_count{{{self._labels}}} {float(counts[-1])}")

@@ -10,8 +10,12 @@ from shim_stub import tokenizer
 UNLIKELY = -30.0  # the log-probability of every token that labels no option
 
 _OPTION = re.compile(r"^(\w+)\) (.*)", re.MULTILINE)
-_WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]{3,}")  # Chinese and Japanese have no blanks between words
-_FILLER = frozenset({"and", "are", "does", "for", "from", "has", "not", "that", "the", "this", "was", "with"})
+_WORD = re.compile(
+    r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]{3,}"
+)  # Chinese and Japanese have no blanks between words
+_FILLER = frozenset(
+    {"and", "are", "does", "for", "from", "has", "not", "that", "the", "this", "was", "with"}
+)
 _STEM_LENGTH = 5
 
 
@@ -28,7 +32,9 @@ def next_token_logprobs(prompt_ids: list[int]) -> dict[int, float]:
         head_start = 1.0 if name in ("false", "no") else 0.0
         noise = zlib.crc32(f"{question}\n{option}".encode(errors="replace"), record_hash) / 2**32
         overlap = len(_stems(claim) & record_stems)
-        logits[tokenizer.encode(f" {label}")[0]] = 2.5 * math.log1p(overlap) + head_start + noise / 2
+        logits[tokenizer.encode(f" {label}")[0]] = (
+            2.5 * math.log1p(overlap) + head_start + noise / 2
+        )
     if not logits:
         return {tokenizer.encode("\n")[0]: 0.0}
     total = math.log(math.fsum(map(math.exp, logits.values())))
@@ -41,4 +47,6 @@ def _digest(record: str) -> tuple[set[str], int]:
 
 
 def _stems(text: str) -> set[str]:
-    return {word.removesuffix("s")[:_STEM_LENGTH] for word in set(_WORD.findall(text.lower())) - _FILLER}
+    return {
+        word.removesuffix("s")[:_STEM_LENGTH] for word in set(_WORD.findall(text.lower())) - _FILLER
+    }

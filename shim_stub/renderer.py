@@ -38,7 +38,10 @@ def common_prefix_len(seqs: Sequence[list[int]]) -> int:
     """How many tokens all lists begin with. A list on its own shares nothing."""
     if len(seqs) < 2:
         return 0
-    first, last = min(seqs), max(seqs)  # what these two share, everything sorted between them shares too
+    first, last = (
+        min(seqs),
+        max(seqs),
+    )  # what these two share, everything sorted between them shares too
     return next((at for at, token in enumerate(first) if token != last[at]), len(first))
 
 
@@ -47,7 +50,11 @@ class Contract:
 
     def __init__(self, cfg: Mapping[str, Any], env: Mapping[str, str] = os.environ) -> None:
         prompt = cfg["prompt"]
-        for key, supported in (("layout", "plain"), ("chat_template", True), ("enable_thinking", False)):
+        for key, supported in (
+            ("layout", "plain"),
+            ("chat_template", True),
+            ("enable_thinking", False),
+        ):
             if prompt.get(key, supported) != supported:
                 raise ValueError(f"the stub needs prompt.{key} to be {json.dumps(supported)}")
         self.model: str = cfg["model"]
@@ -55,7 +62,9 @@ class Contract:
         self.prefill: str = prompt.get("prefill", "Answer:")
         self.state_compact = bool(prompt.get("state_compact", True))
         self.max_state_tokens = int(prompt.get("max_state_tokens", 32000))
-        self.default_instructions: str = prompt.get("default_instructions", "Answer the question below.")
+        self.default_instructions: str = prompt.get(
+            "default_instructions", "Answer the question below."
+        )
 
         labels = cfg["labels"]
         if not isinstance(labels, list) or len(set(labels)) < len(labels):
@@ -63,7 +72,11 @@ class Contract:
         self.labels: list[str] = labels[: cfg.get("max_options")]
 
         temperature = env.get("SHIM_TEMPERATURE") or cfg["temperature"]
-        by_type = temperature if isinstance(temperature, dict) else dict.fromkeys(QUESTION_TYPES, temperature)
+        by_type = (
+            temperature
+            if isinstance(temperature, dict)
+            else dict.fromkeys(QUESTION_TYPES, temperature)
+        )
         self.temperature_by_type = {kind: float(by_type[kind]) for kind in QUESTION_TYPES}
         if min(self.temperature_by_type.values()) <= 0:
             raise ValueError("temperature must be above 0")
@@ -77,11 +90,17 @@ class Contract:
         """The prompt for one question, with its options' names, descriptions and labels."""
         options = _options(q, qid)
         if len(options) > len(self.labels):
-            raise Unprocessable(f"question {qid} has {len(options)} options, and the limit is {len(self.labels)}")
+            raise Unprocessable(
+                f"question {qid} has {len(options)} options, and the limit is {len(self.labels)}"
+            )
         labels = self.labels[: len(options)]
-        instructions = _as_text(q.get("instructions", ""), indent=1).lstrip() or self.default_instructions
+        instructions = (
+            _as_text(q.get("instructions", ""), indent=1).lstrip() or self.default_instructions
+        )
         lines = [f"record: {state_text}", f"question: {instructions}", "options:"]
-        lines += [f"{label}) {name}: {options[name]}" for label, name in zip(labels, options, strict=True)]
+        lines += [
+            f"{label}) {name}: {options[name]}" for label, name in zip(labels, options, strict=True)
+        ]
         turns = [("system", self.system)] if self.system else []
         turns.append(("user", "\n".join(lines)))
         return render_turns(turns) + self.prefill, list(options), list(options.values()), labels
@@ -89,7 +108,9 @@ class Contract:
 
 def render_turns(turns: Sequence[tuple[str, str]]) -> str:
     """Qwen's chat template with thinking off, up to where the assistant starts to speak."""
-    history = "".join(f"<|im_start|>{role}\n{content.strip()}<|im_end|>\n" for role, content in turns)
+    history = "".join(
+        f"<|im_start|>{role}\n{content.strip()}<|im_end|>\n" for role, content in turns
+    )
     return history + "<|im_start|>assistant\n<think>\n\n</think>\n\n"
 
 
@@ -103,14 +124,23 @@ def _options(question: Mapping[str, Any], qid: str) -> dict[str, str]:
             options = {str(level): text for level, text in enumerate(levels)}
         case "noul", criteria if not criteria or isinstance(criteria, dict):
             options = {}
-            for name, alias, default in (("true", "yes", "the statement holds"), ("false", "no", "it does not")):
+            for name, alias, default in (
+                ("true", "yes", "the statement holds"),
+                ("false", "no", "it does not"),
+            ):
                 text = criteria.get(name, criteria.get(alias)) if criteria else None
                 options[name] = default if text in (None, "") else text
         case kind, _ if kind in QUESTION_TYPES:
-            shape = {"choice": "a non-empty object", "score": "a non-empty list", "noul": "an object"}[kind]
+            shape = {
+                "choice": "a non-empty object",
+                "score": "a non-empty list",
+                "noul": "an object",
+            }[kind]
             raise Unprocessable(f"question {qid}: the criteria of a {kind} question are {shape}")
         case kind, _:
-            raise Unprocessable(f"question {qid} has the unknown type {kind!r}; use choice, noul or score")
+            raise Unprocessable(
+                f"question {qid} has the unknown type {kind!r}; use choice, noul or score"
+            )
     return {name: _as_text(text, ensure_ascii=False) for name, text in options.items()}
 
 

@@ -20,27 +20,55 @@ def completion(model: str, body: Json, prompt_tokens: int, logprobs: dict[int, f
     best = max(logprobs, key=logprobs.__getitem__)
 
     def name(token_id: int) -> str:
-        return f"token_id:{token_id}" if body.get("return_tokens_as_token_ids") else tokenizer.decode([token_id])
+        return (
+            f"token_id:{token_id}"
+            if body.get("return_tokens_as_token_ids")
+            else tokenizer.decode([token_id])
+        )
 
-    top = {name(token): logprobs.get(token, UNLIKELY) for token in [best, *(body.get("logprob_token_ids") or ())]}
-    detail = {"text_offset": [0], "token_logprobs": [logprobs[best]], "tokens": [name(best)], "top_logprobs": [top]}
-    choice = _choice("length", text=tokenizer.decode([best]), logprobs=None if body.get("logprobs") is None else detail)
-    return _envelope("cmpl", "text_completion", model) | {"choices": [choice], "usage": _usage(prompt_tokens, 1)}
+    top = {
+        name(token): logprobs.get(token, UNLIKELY)
+        for token in [best, *(body.get("logprob_token_ids") or ())]
+    }
+    detail = {
+        "text_offset": [0],
+        "token_logprobs": [logprobs[best]],
+        "tokens": [name(best)],
+        "top_logprobs": [top],
+    }
+    choice = _choice(
+        "length",
+        text=tokenizer.decode([best]),
+        logprobs=None if body.get("logprobs") is None else detail,
+    )
+    return _envelope("cmpl", "text_completion", model) | {
+        "choices": [choice],
+        "usage": _usage(prompt_tokens, 1),
+    }
 
 
 def chat(model: str, prompt_tokens: int, positions: list[int]) -> Json:
-    choice = _choice("length", message={"role": "assistant", "content": "".join(map(_chat_token, positions))})
+    choice = _choice(
+        "length", message={"role": "assistant", "content": "".join(map(_chat_token, positions))}
+    )
     usage = _usage(prompt_tokens, len(positions))
     return _envelope("chatcmpl", "chat.completion", model) | {"choices": [choice], "usage": usage}
 
 
 def chat_stream(
-    model: str, prompt_tokens: int, new_tokens: int, positions: Generator[int, None, None], *, with_usage: bool
+    model: str,
+    prompt_tokens: int,
+    new_tokens: int,
+    positions: Generator[int, None, None],
+    *,
+    with_usage: bool,
 ) -> Generator[str, None, None]:
     envelope = _envelope("chatcmpl", "chat.completion.chunk", model)
 
     def event(*choices: Json, **more: Json) -> str:
-        return f"data: {json.dumps(envelope | {'choices': choices} | more, separators=(',', ':'))}\n\n"
+        return (
+            f"data: {json.dumps(envelope | {'choices': choices} | more, separators=(',', ':'))}\n\n"
+        )
 
     with closing(positions):
         for position in positions:
@@ -58,7 +86,12 @@ def _chat_token(position: int) -> str:
 
 
 def _envelope(id_prefix: str, kind: str, model: str) -> Json:
-    return {"id": f"{id_prefix}-{os.urandom(8).hex()}", "object": kind, "created": int(time.time()), "model": model}
+    return {
+        "id": f"{id_prefix}-{os.urandom(8).hex()}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": model,
+    }
 
 
 def _choice(finish_reason: str | None, **content: Any) -> Json:
@@ -66,4 +99,8 @@ def _choice(finish_reason: str | None, **content: Any) -> Json:
 
 
 def _usage(prompt_tokens: int, new_tokens: int) -> Json:
-    return {"prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens + new_tokens, "completion_tokens": new_tokens}
+    return {
+        "prompt_tokens": prompt_tokens,
+        "total_tokens": prompt_tokens + new_tokens,
+        "completion_tokens": new_tokens,
+    }

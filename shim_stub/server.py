@@ -49,13 +49,17 @@ class Fault(NamedTuple):
 class Server:
     """Has its port from construction, and refuses connections until `start`. Subclasses supply `answer`."""
 
-    def __init__(self, host: str, port: int, *, record: bool, idle_seconds: float | None = None) -> None:
+    def __init__(
+        self, host: str, port: int, *, record: bool, idle_seconds: float | None = None
+    ) -> None:
         self.seen: deque[tuple[str, Any]] = deque(maxlen=SEEN_LIMIT if record else 0)
         self._faults: dict[str, deque[tuple[Fault, int | None]]] = {}
         self._faults_lock = threading.Lock()
         self._stopped = threading.Event()
         self._listener = _Listener(host, port, self._serve, idle_seconds)
-        self._accepting = threading.Thread(target=self._listener.serve_forever, args=(POLL_SECONDS,), daemon=True)
+        self._accepting = threading.Thread(
+            target=self._listener.serve_forever, args=(POLL_SECONDS,), daemon=True
+        )
         self.port: int = self._listener.server_address[1]
         self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
 
@@ -103,7 +107,9 @@ class Server:
         """
         if times is None or times > 0:
             with self._faults_lock:
-                self._faults.setdefault(path, deque()).append((Fault(status, body, delay, hold, drop, edit), times))
+                self._faults.setdefault(path, deque()).append(
+                    (Fault(status, body, delay, hold, drop, edit), times)
+                )
 
     def clear_faults(self) -> None:
         with self._faults_lock:
@@ -130,7 +136,10 @@ class Server:
         if self._stopped.wait(fault.delay) or fault.drop:
             raise ConnectionAbortedError
         if fault.status is not None or fault.body is not None:
-            return Reply(fault.status or 200, {"detail": "scripted fault"} if fault.body is None else fault.body)
+            return Reply(
+                fault.status or 200,
+                {"detail": "scripted fault"} if fault.body is None else fault.body,
+            )
         reply = self.answer(request)
         return reply._replace(body=fault.edit(reply.body)) if fault.edit else reply
 
@@ -138,14 +147,18 @@ class Server:
 class _Listener(ThreadingHTTPServer):
     request_queue_size = 1024
 
-    def __init__(self, host: str, port: int, serve: Callable[[Request], Reply], idle_seconds: float | None) -> None:
+    def __init__(
+        self, host: str, port: int, serve: Callable[[Request], Reply], idle_seconds: float | None
+    ) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.serve = serve
         self.idle_seconds = idle_seconds
         self.connections: set[socket.socket] = set()
         super().__init__((host, port), _Handler, bind_and_activate=False)
         try:
-            TCPServer.server_bind(self)  # HTTPServer's own would look up the host's name, which stalls without DNS
+            TCPServer.server_bind(
+                self
+            )  # HTTPServer's own would look up the host's name, which stalls without DNS
         except OSError:
             self.server_close()
             raise
@@ -160,7 +173,9 @@ class _Listener(ThreadingHTTPServer):
         super().close_request(request)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), OSError):  # a cut connection is routine; anything else is a bug worth seeing
+        if not isinstance(
+            sys.exception(), OSError
+        ):  # a cut connection is routine; anything else is a bug worth seeing
             super().handle_error(request, client_address)
 
 
@@ -179,7 +194,9 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ValueError, RecursionError):
             body = json.loads(body)
         path = self.path.partition("?")[0]
-        request = Request(self.command, path, self.headers.get_content_type(), body, self.connection)
+        request = Request(
+            self.command, path, self.headers.get_content_type(), body, self.connection
+        )
         self._send(self.server.serve(request))
 
     do_GET = do_POST
@@ -197,7 +214,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"0\r\n\r\n")
             return
         if not isinstance(body, bytes):
-            body = (body if isinstance(body, str) else json.dumps(body, separators=(",", ":"))).encode()
+            body = (
+                body if isinstance(body, str) else json.dumps(body, separators=(",", ":"))
+            ).encode()
         self.wfile.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
 
     def log_message(self, format: str, *args: Any) -> None:

@@ -13,7 +13,14 @@ from typing import Any
 
 from shim_stub import default_config
 from shim_stub.answers import shape_answer
-from shim_stub.renderer import BadRequest, Contract, Unprocessable, UpstreamError, common_prefix_len, render_state
+from shim_stub.renderer import (
+    BadRequest,
+    Contract,
+    Unprocessable,
+    UpstreamError,
+    common_prefix_len,
+    render_state,
+)
 from shim_stub.server import Reply, Request, Server
 from shim_stub.vllm_client import VllmClient
 
@@ -48,8 +55,16 @@ class Shim(Server):
         if request.method == "GET" and request.path.startswith("/health"):
             return self._health()
         if request.method == "GET" and request.path.startswith("/v1/models"):
-            return Reply(200, {"object": "list", "data": [{"id": self.contract.model, "readout": "a stub's labels"}]})
-        if request.method != "POST" or not request.path.startswith(("/v1/systemone", "/api/alpha/decisions")):
+            return Reply(
+                200,
+                {
+                    "object": "list",
+                    "data": [{"id": self.contract.model, "readout": "a stub's labels"}],
+                },
+            )
+        if request.method != "POST" or not request.path.startswith(
+            ("/v1/systemone", "/api/alpha/decisions")
+        ):
             return Reply(404, {"error": "not found"})
         try:
             return Reply(200, self._decide(request.body))
@@ -57,8 +72,12 @@ class Shim(Server):
             return Reply(error.status, {"detail": str(error)})
         except BadRequest as error:
             return Reply(400, {"detail": str(error)})
-        except Exception as error:  # the vendor's shim blames the request for whatever else goes wrong
-            return Reply(422, {"detail": str(error) if isinstance(error, Unprocessable) else repr(error)})
+        except (
+            Exception
+        ) as error:  # the vendor's shim blames the request for whatever else goes wrong
+            return Reply(
+                422, {"detail": str(error) if isinstance(error, Unprocessable) else repr(error)}
+            )
 
     def _decide(self, body: Any) -> dict[str, Any]:
         started = time.monotonic()
@@ -66,7 +85,10 @@ class Shim(Server):
         effort_used = _effort_used(body.get("effort"))
         self._check_vllm_once()
         state = self._trim(render_state(body["state"], self.contract.state_compact))
-        rendered = [self.contract.question_prompt(state, question, qid) for qid, question in questions.items()]
+        rendered = [
+            self.contract.question_prompt(state, question, qid)
+            for qid, question in questions.items()
+        ]
         prompts, names, descriptions, _ = zip(*rendered, strict=True)
         label_ids = [self._label_ids[: len(options)] for options in names]
 
@@ -81,7 +103,9 @@ class Shim(Server):
         return {
             "model": self.contract.model,
             "answers": {
-                qid: shape_answer(self.contract, question, names[at], descriptions[at], logprobs[at])
+                qid: shape_answer(
+                    self.contract, question, names[at], descriptions[at], logprobs[at]
+                )
                 for at, (qid, question) in enumerate(questions.items())
             },
             "probability_source": "native",
@@ -109,9 +133,13 @@ class Shim(Server):
             self._max_model_len = self._vllm.model_card().get("max_model_len")
             # A blank starts a new piece, so one text checks all the labels.
             prefill, labels = self.contract.prefill, self.contract.labels
-            ids = self._vllm.tokenize(" ".join([prefill, *labels]))[len(self._vllm.tokenize(prefill)) :]
+            ids = self._vllm.tokenize(" ".join([prefill, *labels]))[
+                len(self._vllm.tokenize(prefill)) :
+            ]
             if not len(ids) == len(set(ids)) == len(labels):
-                raise UpstreamError("under vLLM's tokenizer, not every label is a single token of its own", 503)
+                raise UpstreamError(
+                    "under vLLM's tokenizer, not every label is a single token of its own", 503
+                )
             self._label_ids = ids
 
     def _health(self) -> Reply:
@@ -141,11 +169,15 @@ class Shim(Server):
 
 def _questions(body: Any) -> dict[str, dict[str, Any]]:
     match body:
-        case {"state": _, "questions": dict(questions)} if all(isinstance(q, dict) for q in questions.values()):
+        case {"state": _, "questions": dict(questions)} if all(
+            isinstance(q, dict) for q in questions.values()
+        ):
             if not questions:
                 raise BadRequest("`questions` is empty")
             return questions
-    raise Unprocessable("the body must be JSON with a `state`, and `questions` as an object of objects")
+    raise Unprocessable(
+        "the body must be JSON with a `state`, and `questions` as an object of objects"
+    )
 
 
 def _effort_used(effort: Any) -> dict[str, Any]:

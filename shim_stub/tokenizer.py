@@ -18,12 +18,33 @@ from string import ascii_lowercase
 
 ADDED_TOKENS = (
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>"),
-    *("<|object_ref_start|>", "<|object_ref_end|>", "<|box_start|>", "<|box_end|>", "<|quad_start|>", "<|quad_end|>"),
+    *(
+        "<|object_ref_start|>",
+        "<|object_ref_end|>",
+        "<|box_start|>",
+        "<|box_end|>",
+        "<|quad_start|>",
+        "<|quad_end|>",
+    ),
     *("<|vision_start|>", "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>"),
     *("<tool_call>", "</tool_call>"),
-    *("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+    *(
+        "<|fim_prefix|>",
+        "<|fim_middle|>",
+        "<|fim_suffix|>",
+        "<|fim_pad|>",
+        "<|repo_name|>",
+        "<|file_sep|>",
+    ),
     *("<tool_response>", "</tool_response>", "<think>", "</think>"),
-    *("<|audio_start|>", "<|audio_end|>", "<tts_pad>", "<tts_text_bos>", "<tts_text_eod>", "<tts_text_bos_single>"),
+    *(
+        "<|audio_start|>",
+        "<|audio_end|>",
+        "<tts_pad>",
+        "<tts_text_bos>",
+        "<tts_text_eod>",
+        "<tts_text_bos_single>",
+    ),
     "<|audio_pad|>",
 )
 LONGEST_TOKEN = 128
@@ -89,7 +110,12 @@ def _token_id(token: re.Match[str]) -> int:
             return _CHARACTERS + ord(text[-1]) * 2 + blank
         case "word":
             letters = text.lstrip()
-            return _WORDS + _number(letters.lower(), ascii_lowercase) * 4 + letters[0].isupper() * 2 + blank
+            return (
+                _WORDS
+                + _number(letters.lower(), ascii_lowercase) * 4
+                + letters[0].isupper() * 2
+                + blank
+            )
     return _ASCII + _number(text, _ASCII_ALPHABET)
 
 

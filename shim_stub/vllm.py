@@ -15,8 +15,12 @@ MAX_LOGPROB_TOKEN_IDS = 128
 
 
 class _Refusal(Exception):
-    def __init__(self, message: str, param: str | None = None, kind: str = "BadRequestError", code: int = 400) -> None:
-        self.reply = Reply(code, {"error": {"message": message, "type": kind, "param": param, "code": code}})
+    def __init__(
+        self, message: str, param: str | None = None, kind: str = "BadRequestError", code: int = 400
+    ) -> None:
+        self.reply = Reply(
+            code, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        )
 
 
 class Vllm(Server):
@@ -58,20 +62,32 @@ class Vllm(Server):
                 case "POST", "/tokenize":
                     return Reply(200, self._tokenize(self._body(request)))
                 case "POST", "/detokenize":
-                    return Reply(200, {"prompt": tokenizer.decode(_token_ids(self._body(request), "tokens"))})
+                    return Reply(
+                        200, {"prompt": tokenizer.decode(_token_ids(self._body(request), "tokens"))}
+                    )
                 case "POST", "/v1/completions":
                     return self._complete(request)
                 case "POST", "/v1/chat/completions":
                     return self._chat(request)
                 case "GET", "/v1/models":
-                    card = {"id": self.model, "object": "model", "created": int(time.time()), "owned_by": "vllm"}
-                    return Reply(200, {"object": "list", "data": [card | {"max_model_len": self.max_model_len}]})
+                    card = {
+                        "id": self.model,
+                        "object": "model",
+                        "created": int(time.time()),
+                        "owned_by": "vllm",
+                    }
+                    return Reply(
+                        200,
+                        {"object": "list", "data": [card | {"max_model_len": self.max_model_len}]},
+                    )
                 case "GET", "/health":
                     return Reply(200, "")
                 case "GET", "/version":
                     return Reply(200, {"version": "0.30.0"})
                 case "GET", "/metrics":
-                    return Reply(200, self._engine.exposition(), "text/plain; version=0.0.4; charset=utf-8")
+                    return Reply(
+                        200, self._engine.exposition(), "text/plain; version=0.0.4; charset=utf-8"
+                    )
         except _Refusal as refusal:
             return refusal.reply
         except ValueError as error:  # a lone surrogate, or an id outside the vocabulary
@@ -82,13 +98,25 @@ class Vllm(Server):
         if request.content_type != "application/json" or not isinstance(request.body, dict):
             raise _invalid("body", "a JSON object, sent as application/json")
         if request.body.get("model") not in (None, self.model):
-            raise _Refusal(f"The model `{request.body['model']}` does not exist.", "model", "NotFoundError", 404)
+            raise _Refusal(
+                f"The model `{request.body['model']}` does not exist.",
+                "model",
+                "NotFoundError",
+                404,
+            )
         return request.body
 
     def _tokenize(self, body: Json) -> Json:
         ids = _encode(body.get("prompt"), self.max_tokenize_tokens, new_tokens=0)
-        texts = [tokenizer.decode([token]) for token in ids] if body.get("return_token_strs") else None
-        return {"count": len(ids), "max_model_len": self.max_model_len, "tokens": ids, "token_strs": texts}
+        texts = (
+            [tokenizer.decode([token]) for token in ids] if body.get("return_token_strs") else None
+        )
+        return {
+            "count": len(ids),
+            "max_model_len": self.max_model_len,
+            "tokens": ids,
+            "token_strs": texts,
+        }
 
     def _complete(self, request: Request) -> Reply:
         body = self._body(request)
@@ -100,8 +128,13 @@ class Vllm(Server):
             ids = _encode(body.get("prompt"), self.max_model_len, new_tokens)
         if not ids:
             raise _Refusal("The prompt cannot be empty.")
-        if body.get("logprob_token_ids") and len(_token_ids(body, "logprob_token_ids")) > MAX_LOGPROB_TOKEN_IDS:
-            raise _Refusal(f"logprob_token_ids takes at most {MAX_LOGPROB_TOKEN_IDS} ids.", "logprob_token_ids")
+        if (
+            body.get("logprob_token_ids")
+            and len(_token_ids(body, "logprob_token_ids")) > MAX_LOGPROB_TOKEN_IDS
+        ):
+            raise _Refusal(
+                f"logprob_token_ids takes at most {MAX_LOGPROB_TOKEN_IDS} ids.", "logprob_token_ids"
+            )
         logprobs = next_token_logprobs(ids)
         list(self._engine.generate(len(ids), 1, request.raise_if_abandoned))
         return Reply(200, replies.completion(self.model, body, len(ids), logprobs))
@@ -111,15 +144,23 @@ class Vllm(Server):
         messages = body.get("messages")
         if not messages or not isinstance(messages, list):
             raise _invalid("body.messages", "a non-empty list")
-        asked = _positive(body, "max_completion_tokens", default=_positive(body, "max_tokens", default=self.gen_tokens))
+        asked = _positive(
+            body,
+            "max_completion_tokens",
+            default=_positive(body, "max_tokens", default=self.gen_tokens),
+        )
         new_tokens = min(asked, self.gen_tokens)
-        prompt_tokens = len(_encode(render_turns(list(map(_turn, messages))), self.max_model_len, new_tokens))
+        prompt_tokens = len(
+            _encode(render_turns(list(map(_turn, messages))), self.max_model_len, new_tokens)
+        )
         positions = self._engine.generate(prompt_tokens, new_tokens, request.raise_if_abandoned)
         if not body.get("stream"):
             return Reply(200, replies.chat(self.model, prompt_tokens, list(positions)))
         options = body.get("stream_options")
         with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
-        events = replies.chat_stream(self.model, prompt_tokens, new_tokens, positions, with_usage=with_usage)
+        events = replies.chat_stream(
+            self.model, prompt_tokens, new_tokens, positions, with_usage=with_usage
+        )
         return Reply(200, events, "text/event-stream; charset=utf-8")
 
 
@@ -137,7 +178,9 @@ def _encode(text: Any, context: int | None, new_tokens: int) -> list[int]:
 def _check_length(count: int, context: int | None, new_tokens: int) -> None:
     if context and count + new_tokens > context:
         lower_bound = context - new_tokens + 1  # vLLM stops counting at the first token too many
-        raise _too_long(context, new_tokens, f"at least {lower_bound} input tokens", "input_tokens", lower_bound)
+        raise _too_long(
+            context, new_tokens, f"at least {lower_bound} input tokens", "input_tokens", lower_bound
+        )
 
 
 def _too_long(context: int, new_tokens: int, size: str, param: str, value: int) -> _Refusal:
@@ -153,7 +196,9 @@ def _turn(message: Any) -> tuple[str, str]:
     match message:
         case {"role": str(role), "content": str(text)}:
             return role, text
-        case {"role": str(role), "content": list(parts)} if all(isinstance(part, dict) for part in parts):
+        case {"role": str(role), "content": list(parts)} if all(
+            isinstance(part, dict) for part in parts
+        ):
             return role, "".join(str(part.get("text", "")) for part in parts)
     raise _invalid("body.messages", "a list of objects with a role and a content")
 

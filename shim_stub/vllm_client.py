@@ -64,7 +64,9 @@ class VllmClient:
                 top = reply["choices"][0]["logprobs"]["top_logprobs"][0]
                 logprobs += [float(top[f"token_id:{token}"]) for token in ids]
             except (LookupError, TypeError, ValueError) as error:
-                raise UpstreamError(f"vLLM's completion lacks a label's log-probability: {error!r}") from error
+                raise UpstreamError(
+                    f"vLLM's completion lacks a label's log-probability: {error!r}"
+                ) from error
         if not all(map(math.isfinite, logprobs)):
             raise UpstreamError("vLLM's completion holds a log-probability that is not finite")
         return logprobs, (reply.get("usage") or {}).get("prompt_tokens") or 0
@@ -106,11 +108,17 @@ class VllmClient:
         with self._lock:
             if self._closed:
                 raise ConnectionAbortedError("the shim has stopped")
-            connection = self._idle.pop() if reuse and self._idle else HTTPConnection(*self._address, TIMEOUT_SECONDS)
+            connection = (
+                self._idle.pop()
+                if reuse and self._idle
+                else HTTPConnection(*self._address, TIMEOUT_SECONDS)
+            )
             self._busy.add(connection)
         reusable = False
         try:
-            connection.request("POST" if body else "GET", path, body, {"Content-Type": "application/json"})
+            connection.request(
+                "POST" if body else "GET", path, body, {"Content-Type": "application/json"}
+            )
             if self._closed:  # `close` came while this one had no socket yet
                 raise ConnectionAbortedError("the shim has stopped")
             response = connection.getresponse()

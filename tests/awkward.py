@@ -3,8 +3,39 @@
 from itertools import takewhile
 
 PIECES = [
-    *(" ", "  ", "\n", "\n\n", "\r\n", "\t", "\u00a0", ".", "...", "?!", ":", ",", '"', "\\", "'s", "'", "-" * 9),
-    *("\u0301", "e\u0301", "\u0338", "\u1112\u1161", "\u11ab", "नमस्ते", "्", "مَرْحَبًا", "记录，", "。", "🙂", "\U0001d1c0"),
+    *(
+        " ",
+        "  ",
+        "\n",
+        "\n\n",
+        "\r\n",
+        "\t",
+        "\u00a0",
+        ".",
+        "...",
+        "?!",
+        ":",
+        ",",
+        '"',
+        "\\",
+        "'s",
+        "'",
+        "-" * 9,
+    ),
+    *(
+        "\u0301",
+        "e\u0301",
+        "\u0338",
+        "\u1112\u1161",
+        "\u11ab",
+        "नमस्ते",
+        "्",
+        "مَرْحَبًا",
+        "记录，",
+        "。",
+        "🙂",
+        "\U0001d1c0",
+    ),
     *(
         "question:",
         "\nquestion: ",
@@ -36,7 +67,9 @@ def request(rng, most_words=30):
             {"type": "choice", "criteria": {"a" + text(rng, 2): text(rng), "b": None}},
         ]
         asked.append(
-            rng.choice(asked) if asked and rng.random() < 0.2 else rng.choice(kinds) | {"instructions": instructions}
+            rng.choice(asked)
+            if asked and rng.random() < 0.2
+            else rng.choice(kinds) | {"instructions": instructions}
         )
     state = text(rng, most_words)
     return {
@@ -47,5 +80,7 @@ def request(rng, most_words=30):
 
 def plain_count(id_lists):
     """(largest prompt, total) from every prompt's whole ids."""
-    shared = len(list(takewhile(lambda column: len(set(column)) == 1, zip(*id_lists, strict=False))))
+    shared = len(
+        list(takewhile(lambda column: len(set(column)) == 1, zip(*id_lists, strict=False)))
+    )
     return max(map(len, id_lists)), sum(map(len, id_lists)) - shared * (len(id_lists) - 1)

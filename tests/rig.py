@@ -13,13 +13,16 @@ from pathlib import Path
 import requests
 
 from seatgate.access.keyfile import Key, digest_of, editing_keys
-from seatgate.cli.gateway import Gateway
-from seatgate.config import Pair, Settings
+from seatgate.app.gateway import Gateway
+from seatgate.config import ReplicaConfig, Settings
 from shim_stub.shim import Shim
 from shim_stub.vllm import Vllm
 
 ROOT = Path(__file__).parent.parent
-STUB_FILES = {"shim_file": ROOT / "shim_stub/renderer.py", "serve_config": ROOT / "shim_stub/serve_config.json"}
+STUB_FILES = {
+    "shim_file": ROOT / "shim_stub/renderer.py",
+    "serve_config": ROOT / "shim_stub/serve_config.json",
+}
 TOKEN = "token-of-default"
 ASK = "/v1/systemone"
 PATIENCE = 20  # seconds; only ever reached by a test that is failing
@@ -40,29 +43,45 @@ def eventually(condition):
 
 
 def clean_environ(**variables):
-    return {name: value for name, value in os.environ.items() if not name.startswith("FRONT_")} | variables
+    return {
+        name: value for name, value in os.environ.items() if not name.startswith("FRONT_")
+    } | variables
 
 
 def front(*args, stdin="", **variables):
     """Run a command to its end, as a user would."""
     command = [sys.executable, ROOT / "front.py", *map(str, args)]
     return subprocess.run(
-        command, input=stdin, env=clean_environ(**variables), capture_output=True, encoding="utf-8", timeout=60
+        command,
+        input=stdin,
+        env=clean_environ(**variables),
+        capture_output=True,
+        encoding="utf-8",
+        timeout=60,
     )
 
 
 def questions(count=1, state="The checkout page returns an error."):
-    asked = {f"q{index}": {"type": "noul", "instructions": f"Is point {index} true?"} for index in range(count)}
+    asked = {
+        f"q{index}": {"type": "noul", "instructions": f"Is point {index} true?"}
+        for index in range(count)
+    }
     return {"state": state, "questions": asked}
 
 
 def decision(name="d", question="Which team?"):
-    options = [{"id": "web", "description": "the checkout page"}, {"id": "billing", "description": "money"}]
+    options = [
+        {"id": "web", "description": "the checkout page"},
+        {"id": "billing", "description": "money"},
+    ]
     return {"id": name, "question": question, "options": options}
 
 
 def decisions(count, state="The checkout page returns an error."):
-    return {"state": state, "decisions": [decision(f"d{index}", f"Who takes point {index}?") for index in range(count)]}
+    return {
+        "state": state,
+        "decisions": [decision(f"d{index}", f"Who takes point {index}?") for index in range(count)],
+    }
 
 
 def reason(response):
@@ -78,29 +97,45 @@ def bodies(server, path):
 class Rig:
     """`keys` maps a name to its limits; a key's token is `token-of-NAME`. `configs` are the shims' own."""
 
-    def __init__(self, folder, *, replicas=1, relay=False, keys=None, vllm=None, configs=None, **settings):
+    def __init__(
+        self, folder, *, replicas=1, relay=False, keys=None, vllm=None, configs=None, **settings
+    ):
         self.folder = folder
         self.vllms = [Vllm(record=True, **(vllm or {})).start() for _ in range(replicas)]
         self.relay_ports = [free_port() if relay else None for _ in self.vllms]
         self.shims = [
-            Shim(f"http://127.0.0.1:{port}" if port else each.url, config=config, record=True).start()
-            for each, port, config in zip(self.vllms, self.relay_ports, configs or [None] * replicas, strict=True)
+            Shim(
+                f"http://127.0.0.1:{port}" if port else each.url, config=config, record=True
+            ).start()
+            for each, port, config in zip(
+                self.vllms, self.relay_ports, configs or [None] * replicas, strict=True
+            )
         ]
         self.vllm, self.shim = self.vllms[0], self.shims[0]
         with editing_keys(folder / "keys.json") as stored:
             for name, limits in (keys or {}).items():
                 stored[name] = Key(name, digest_of(f"token-of-{name}"), **limits)
         pairs = tuple(
-            Pair(f"r{index}", shim.url, each.url, port)
-            for index, (shim, each, port) in enumerate(zip(self.shims, self.vllms, self.relay_ports, strict=True))
+            ReplicaConfig(f"r{index}", shim.url, each.url, port)
+            for index, (shim, each, port) in enumerate(
+                zip(self.shims, self.vllms, self.relay_ports, strict=True)
+            )
         )
-        defaults = {"token": TOKEN, "keys": folder / "keys.json", "port": 0, "replicas": pairs, "drain_seconds": 0}
+        defaults = {
+            "token": TOKEN,
+            "keys": folder / "keys.json",
+            "port": 0,
+            "replicas": pairs,
+            "drain_seconds": 0,
+        }
         self._log = (folder / "log").open("wb")
         self._holds = []
         self._threads = ThreadPoolExecutor(256)
-        self.gateway = Gateway(Settings(**STUB_FILES | defaults | settings), log_descriptor=self._log.fileno())
+        self.gateway = Gateway(
+            Settings(**STUB_FILES | defaults | settings), log_descriptor=self._log.fileno()
+        )
         self.gateway.start()
-        self.seat, self.url = self.gateway.seat, self.gateway.url
+        self.services, self.url = self.gateway.services, self.gateway.url
         self.port = self.gateway.server.socket.getsockname()[1]
         for each in self.vllms:
             each.seen.clear()
@@ -109,7 +144,9 @@ class Rig:
         headers = ({"Authorization": f"Bearer token-of-{key}"} if key else {}) | (headers or {})
         with requests.Session() as session:
             session.trust_env = False
-            return session.request(method, self.url + path, headers=headers, timeout=PATIENCE, **options)
+            return session.request(
+                method, self.url + path, headers=headers, timeout=PATIENCE, **options
+            )
 
     def get(self, path, **options):
         return self.request("GET", path, **options)
@@ -146,10 +183,10 @@ class Rig:
         return self.get("/stats").json()
 
     def wait_queued(self, count):
-        eventually(lambda: self.seat.snapshot()["queued"] == count)
+        eventually(lambda: self.services.snapshot()["queued"] == count)
 
     def wait_held(self, count):
-        eventually(lambda: sum(self.seat.snapshot()["requests_by_key"].values()) == count)
+        eventually(lambda: sum(self.services.snapshot()["requests_by_key"].values()) == count)
 
     def log_text(self):
         return (self.folder / "log").read_text()
@@ -158,7 +195,11 @@ class Rig:
         """The log's lines of one event, once there are at least `count`."""
 
         def lines():
-            found = [line for line in map(json.loads, self.log_text().split("\n")[:-1]) if line["event"] == event]
+            found = [
+                line
+                for line in map(json.loads, self.log_text().split("\n")[:-1])
+                if line["event"] == event
+            ]
             return found if len(found) >= count else None
 
         return eventually(lines)

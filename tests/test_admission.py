@@ -22,7 +22,11 @@ def test_exactly_the_cap_passes_and_one_more_token_is_refused(rigs):
     tight = rigs(cap=total - 1)
     response = tight.post(ASK, body)
     refusal = response.json()
-    assert (response.status_code, reason(response), tight.asked()) == (422, "max_tokens_exceeded", [])
+    assert (response.status_code, reason(response), tight.asked()) == (
+        422,
+        "max_tokens_exceeded",
+        [],
+    )
     assert refusal.items() >= (counts | {"cap": total - 1}).items()
     assert refusal["error"] == (
         f"admission: {counts['max_prompt_tokens']} max-prompt / {total} total tokens "
@@ -80,7 +84,9 @@ def test_the_cap_in_force_is_the_lowest_limit(rigs, options, cap):
     rig = rigs(**options)
     assert rig.get("/health").json()["cap_tokens"] == cap
     room = cap - rig.post("/v1/count", questions(1, "word")).json()["max_prompt_tokens"]
-    assert rig.post(ASK, questions(1, "word" + " word" * room)).json()["usage"]["input_tokens"] == cap
+    assert (
+        rig.post(ASK, questions(1, "word" + " word" * room)).json()["usage"]["input_tokens"] == cap
+    )
     assert rig.post(ASK, questions(1, "word" + " word" * (room + 1))).json()["cap"] == cap
 
 
@@ -102,7 +108,10 @@ def billed(change, **effort):
         (billed(0, state_selection="bm25"), "state_selection"),
         (lambda reply: reply | {"usage": None}, "usage.input_tokens"),
         (lambda reply: reply | {"answers": {}}, "unanswered"),
-        (lambda reply: reply | {"answers": {"q": {"probabilities": {"web": 1}}}}, "lacks an option"),
+        (
+            lambda reply: reply | {"answers": {"q": {"probabilities": {"web": 1}}}},
+            "lacks an option",
+        ),
         (lambda reply: [reply], "usage.input_tokens"),
     ],
 )
@@ -126,7 +135,12 @@ def test_a_shim_with_another_prompt_has_its_answers_withheld(rigs, relay):
 
 @pytest.mark.parametrize(
     "fault",
-    [{"status": 500, "body": {}}, {"status": 200, "body": {"count": 3}}, {"status": 401, "body": {}}, {"drop": True}],
+    [
+        {"status": 500, "body": {}},
+        {"status": 200, "body": {"count": 3}},
+        {"status": 401, "body": {}},
+        {"drop": True},
+    ],
 )
 def test_no_tokenizer_no_answer(rig, fault):
     rig.vllm.script("/tokenize", times=None, **fault)
@@ -136,7 +150,16 @@ def test_no_tokenizer_no_answer(rig, fault):
 
 @pytest.mark.parametrize(
     ("upstream", "ours"),
-    [(400, 422), (422, 422), (401, 502), (403, 502), (500, 502), (302, 502), (429, 503), (503, 503)],
+    [
+        (400, 422),
+        (422, 422),
+        (401, 502),
+        (403, 502),
+        (500, 502),
+        (302, 502),
+        (429, 503),
+        (503, 503),
+    ],
 )
 def test_the_shims_errors_keep_their_blame_and_lose_their_addresses(rig, upstream, ours):
     rig.shim.script(ASK, status=upstream, body={"detail": "vLLM at http://127.0.0.1:9 said no"})

@@ -10,11 +10,22 @@ from http.client import HTTPMessage
 from types import SimpleNamespace
 
 import pytest
-from rig import ASK, PATIENCE, ROOT, TOKEN, clean_environ, decision, decisions, eventually, free_port, questions
+from rig import (
+    ASK,
+    PATIENCE,
+    ROOT,
+    TOKEN,
+    clean_environ,
+    decision,
+    decisions,
+    eventually,
+    free_port,
+    questions,
+)
 
-from seatgate.backend.client import Client, Response
-from seatgate.cli import batch
 from seatgate.cli.main import main
+from seatgate.client import batch
+from seatgate.web.client import Client, Response
 
 
 @pytest.fixture
@@ -75,11 +86,22 @@ def answered(count):
 def files(tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes(lines(6))
-    return SimpleNamespace(source=source, output=output, args=("--batch", source, "--output", output))
+    return SimpleNamespace(
+        source=source, output=output, args=("--batch", source, "--output", output)
+    )
 
 
 def test_a_choice_is_drawn_as_bars_with_control_characters_spelled_out(ask, rig):
-    done = ask(rig, "Who\x1b[2J?", "--state", "refund my invoice", "--option", "pay=invoice refund", "--option", "a\nb")
+    done = ask(
+        rig,
+        "Who\x1b[2J?",
+        "--state",
+        "refund my invoice",
+        "--option",
+        "pay=invoice refund",
+        "--option",
+        "a\nb",
+    )
     title, first, second, _, counts = done.out.splitlines()
     assert (done.status, title) == (0, "Who\\x1b[2J?  ->  pay")
     assert first.count("█") > second.count("█")
@@ -98,7 +120,12 @@ def test_the_state_is_the_same_from_a_flag_a_file_and_standard_input(ask, rig, t
 
 
 def test_whole_requests_of_every_shape_are_drawn(ask, rig):
-    score = {"state": "x", "questions": {"s": {"type": "score", "instructions": "How bad?", "criteria": ["ok", "bad"]}}}
+    score = {
+        "state": "x",
+        "questions": {
+            "s": {"type": "score", "instructions": "How bad?", "criteria": ["ok", "bad"]}
+        },
+    }
     shapes = [
         (score, "1: bad"),
         (questions(), "%  yes"),
@@ -125,7 +152,10 @@ def test_a_refusal_shows_its_message_and_counts(ask, rigs):
         ([], "standard input"),
         (["Q?"], "--state"),
         (["--state", "x"], "need a question"),
-        (["Q?", "--state", "x", "--option", "a", "--option", "b", "--option", "a=again"], "a name of its own"),
+        (
+            ["Q?", "--state", "x", "--option", "a", "--option", "b", "--option", "a=again"],
+            "a name of its own",
+        ),
         (["Q?", "--batch", "-"], "either"),
         (["--output", "out"], "--batch"),
         (["--batch", "-", "--concurrency", "0"], "from 1"),
@@ -146,7 +176,9 @@ def test_the_gateway_and_token_come_from_the_settings_and_the_token_file_wins(as
     assert "there is no token" in ask(rig, "Q?", "--state", "x").err
     (tmp_path / "token").write_bytes(f"\ufeff{TOKEN}\r\n\r\n".encode())
     (tmp_path / "wrong").write_text("wrong-secret")
-    (tmp_path / "seat.toml").write_text(f'bind = "0.0.0.0"\nport = {rig.port}\ntoken_file = "token"')
+    (tmp_path / "seat.toml").write_text(
+        f'bind = "0.0.0.0"\nport = {rig.port}\ntoken_file = "token"'
+    )
     args = "Q?", "--state", "x", "--config", "seat.toml"
     assert ask(None, *args).status == 0
     done = ask(None, *args, "--token-file", "wrong")
@@ -161,11 +193,20 @@ def test_the_gateway_and_token_come_from_the_settings_and_the_token_file_wins(as
 def test_tls_trusts_the_configured_certificate_and_no_other(ask, rigs, tmp_path):
     for name, names in ("cert", "DNS:localhost"), ("other", "IP:127.0.0.1"):
         command = f"openssl req -x509 -newkey ed25519 -nodes -subj /CN={name} -addext subjectAltName={names}"
-        subprocess.run([*command.split(), "-keyout", f"{name}.key", "-out", name], check=True, capture_output=True)
-    rig, args = rigs(tls_cert=tmp_path / "cert", tls_key=tmp_path / "cert.key"), ("Q?", "--state", "x")
+        subprocess.run(
+            [*command.split(), "-keyout", f"{name}.key", "-out", name],
+            check=True,
+            capture_output=True,
+        )
+    rig, args = (
+        rigs(tls_cert=tmp_path / "cert", tls_key=tmp_path / "cert.key"),
+        ("Q?", "--state", "x"),
+    )
     assert "is not trusted" in ask(rig, *args).err
     assert "mismatch" in ask(rig, *args, "--cacert", "cert").err
-    assert ask(None, *args, "--url", f"https://localhost:{rig.port}", "--cacert", "cert").status == 0
+    assert (
+        ask(None, *args, "--url", f"https://localhost:{rig.port}", "--cacert", "cert").status == 0
+    )
     os.environ |= {"FRONT_PORT": str(rig.port), "FRONT_TLS_CERT": "cert"}
     assert ask(None, *args).status == 0
     os.environ["FRONT_TLS_CERT"] = "other"
@@ -180,12 +221,20 @@ def test_a_batch_routes_unchanged_bytes_by_shape_and_reports_bad_lines_by_number
         (ASK, b'{"state": "caf\xe9"}'),
         ("/decide/shared", json.dumps(decisions(2)).encode()),
     ]
-    saved = b"\xef\xbb\xbf" + b"\r\n".join(body for _, body in bodies) + b"\r\n \r\n" + line("x" * (4 << 20))
+    saved = (
+        b"\xef\xbb\xbf"
+        + b"\r\n".join(body for _, body in bodies)
+        + b"\r\n \r\n"
+        + line("x" * (4 << 20))
+    )
     done = ask(rig, "--batch", "-", "--concurrency", 1, stdin=saved)
     assert sent.requests == bodies
     assert outcomes(done.out) == [(1, 200), (2, 200), (3, 422), (4, 422), (5, 200), (7, 413)]
     said = [each.split(":")[0] for each in done.err.splitlines()]
-    assert (done.status, said) == (1, ["line 3", "line 4", "line 7", "3 answered, 3 refused, 0 failed"])
+    assert (done.status, said) == (
+        1,
+        ["line 3", "line 4", "line 7", "3 answered, 3 refused, 0 failed"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -199,7 +248,11 @@ def test_a_file_that_is_not_json_lines_is_refused_whole(ask, sent, saved):
 
 @pytest.mark.parametrize(
     ("headers", "seconds"),
-    [({"retry_after_ms": "250", "Retry_After": "1"}, 0.25), ({"Retry_After": "7"}, 7), ({"Retry_After": "nan"}, 1)],
+    [
+        ({"retry_after_ms": "250", "Retry_After": "1"}, 0.25),
+        ({"Retry_After": "7"}, 7),
+        ({"Retry_After": "nan"}, 1),
+    ],
 )
 def test_the_wait_comes_from_the_headers(headers, seconds):
     assert batch.retry_seconds(reply(429, **headers)) == seconds
@@ -211,8 +264,12 @@ def test_429_and_503_are_retried(ask, rig, sent, files):
     assert (outcomes(files.output.read_text()), len(sent.requests)) == (answered(6), 8)
 
 
-@pytest.mark.parametrize(("health", "status", "results"), [(200, 1, [(1, 503), *answered(6)[1:]]), (503, 2, [])])
-def test_a_lasting_503_ends_the_run_only_in_an_outage(ask, rig, sent, files, monkeypatch, health, status, results):
+@pytest.mark.parametrize(
+    ("health", "status", "results"), [(200, 1, [(1, 503), *answered(6)[1:]]), (503, 2, [])]
+)
+def test_a_lasting_503_ends_the_run_only_in_an_outage(
+    ask, rig, sent, files, monkeypatch, health, status, results
+):
     monkeypatch.setattr(batch, "OUTAGE_SECONDS", 0)
     sent.replies += [reply(503), reply(health)]
     assert ask(rig, *files.args, "--concurrency", 1).status == status
@@ -223,7 +280,10 @@ def test_a_lasting_503_ends_the_run_only_in_an_outage(ask, rig, sent, files, mon
 def test_what_would_befall_every_line_stops_the_run(ask, rig, sent, files, trouble):
     files.source.write_bytes(lines(200))
     os.environ["FRONT_TOKEN"] = "wrong" if "token" in trouble else TOKEN
-    urls = {"cannot be reached": f"http://127.0.0.1:{free_port()}", "not the gateway's": rig.url + "/v1"}
+    urls = {
+        "cannot be reached": f"http://127.0.0.1:{free_port()}",
+        "not the gateway's": rig.url + "/v1",
+    }
     done = ask(None, *files.args, "--concurrency", 2, "--url", urls.get(trouble, rig.url))
     assert (done.status, files.output.read_text()) == (2, "")
     assert trouble in done.err
@@ -240,13 +300,22 @@ def test_a_resumed_run_asks_only_what_failed_or_is_missing(ask, rig, sent, files
     sent.requests.clear()
     done = ask(rig, *files.args, "--concurrency", 1)
     assert [body for _, body in sent.requests] == [line(f"state {number}") for number in (2, 4, 6)]
-    assert outcomes(files.output.read_text()) == [(1, 200), (2, 200), (3, 422), (4, 200), (5, 200), (6, 200)]
+    assert outcomes(files.output.read_text()) == [
+        (1, 200),
+        (2, 200),
+        (3, 422),
+        (4, 200),
+        (5, 200),
+        (6, 200),
+    ]
     assert files.output.read_bytes().splitlines(keepends=True)[::2] == before[::2]
     assert (done.status, files.output.stat().st_mode & 0o777) == (1, 0o600)
     assert "5 answered, 1 refused, 0 failed" in done.err
 
 
-@pytest.mark.parametrize("spoil", ["changed input", "foreign", "foreign, no newline", "the input", "a line deleted"])
+@pytest.mark.parametrize(
+    "spoil", ["changed input", "foreign", "foreign, no newline", "the input", "a line deleted"]
+)
 def test_results_of_anything_else_are_left_alone(ask, rig, sent, files, spoil):
     ask(rig, *files.args)
     first, _, third, *_ = files.output.read_bytes().splitlines(keepends=True)
@@ -271,7 +340,9 @@ def start(rig, files):
 
     def run(*args, stderr=subprocess.PIPE):
         command = [sys.executable, ROOT / "front.py", "ask", "--url", rig.url, *files.args, *args]
-        started.append(subprocess.Popen(command, env=clean_environ(FRONT_TOKEN=TOKEN), stderr=stderr))
+        started.append(
+            subprocess.Popen(command, env=clean_environ(FRONT_TOKEN=TOKEN), stderr=stderr)
+        )
         return started[-1]
 
     yield run
@@ -310,4 +381,8 @@ def test_a_killed_run_resumes(ask, rig, sent, files, start, blow, status, mendin
     hold.set()
     sent.requests.clear()
     assert ask(rig, *files.args).status == 0
-    assert (outcomes(files.output.read_text()), len(sent.requests), part.exists()) == (answered(6), 4, False)
+    assert (outcomes(files.output.read_text()), len(sent.requests), part.exists()) == (
+        answered(6),
+        4,
+        False,
+    )

@@ -7,8 +7,8 @@ from contextlib import suppress
 import pytest
 from rig import ASK, PATIENCE, eventually, free_port, questions
 
-from seatgate.backend import client
-from seatgate.backend.client import Client, TimedOut, TransportError, Unreachable
+from seatgate.web import client
+from seatgate.web.client import Client, TimedOut, TransportError, Unreachable
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"
 CLOSE, SILENCE = "close", "silence"

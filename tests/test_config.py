@@ -3,10 +3,13 @@ import socket
 import pytest
 from rig import ROOT, STUB_FILES, front
 
-from seatgate.config import Pair, Settings, load_settings
+from seatgate.config import ReplicaConfig, Settings, load_settings
 from seatgate.errors import SetupError
 
-STUB = {"FRONT_SHIM_FILE": str(STUB_FILES["shim_file"]), "FRONT_SERVE_CONFIG": str(STUB_FILES["serve_config"])}
+STUB = {
+    "FRONT_SHIM_FILE": str(STUB_FILES["shim_file"]),
+    "FRONT_SERVE_CONFIG": str(STUB_FILES["serve_config"]),
+}
 TWO = '[[replicas]]\nshim = "http://a:1"\nvllm = "http://a:2"\n[[replicas]]\nshim = "http://b:1"\nvllm = "http://b:2"\n'
 
 
@@ -21,16 +24,21 @@ def load(tmp_path):
 
 def test_the_defaults_are_those_of_the_single_file_front():
     settings = load_settings({})
-    assert (settings.bind, settings.port, settings.cap, settings.max_decisions) == ("127.0.0.1", 8034, 32000, 64)
-    assert settings.replicas == (Pair("main", "http://127.0.0.1:18191", "http://127.0.0.1:18199", None),)
+    assert (settings.bind, settings.port, settings.cap, settings.max_decisions) == (
+        "127.0.0.1",
+        8034,
+        32000,
+        64,
+    )
+    assert settings.replicas == (
+        ReplicaConfig("main", "http://127.0.0.1:18191", "http://127.0.0.1:18199", None),
+    )
     assert str(settings.shim_file) == "/model/h2o_lightning_shim.py"
     assert str(settings.serve_config) == "/model/serve_config.json"
 
 
 def test_variables_win_over_the_file(load, tmp_path):
-    text = (
-        'cap = 1\nport = 2\ntoken_file = "t"\nkeys = "k.json"\n[[replicas]]\nshim = "http://a:1"\nvllm = "http://a:2"'
-    )
+    text = 'cap = 1\nport = 2\ntoken_file = "t"\nkeys = "k.json"\n[[replicas]]\nshim = "http://a:1"\nvllm = "http://a:2"'
     settings = load(text, FRONT_CAP="3", FRONT_TOKEN="secret", FRONT_SHIM="http://b:1/")
     assert (settings.cap, settings.port, settings.default_token(), settings.keys) == (
         3,
@@ -38,7 +46,7 @@ def test_variables_win_over_the_file(load, tmp_path):
         "secret",
         tmp_path / "k.json",
     )
-    assert settings.replicas == (Pair("replica-1", "http://b:1", "http://a:2"),)
+    assert settings.replicas == (ReplicaConfig("replica-1", "http://b:1", "http://a:2"),)
     assert "secret" not in repr(settings)
     assert load_settings({"FRONT_CONFIG": str(tmp_path / "seat.toml")}).cap == 1
 
@@ -46,7 +54,8 @@ def test_variables_win_over_the_file(load, tmp_path):
 def test_files_as_people_save_them(load, tmp_path):
     (tmp_path / "t").write_bytes(b"\xef\xbb\xbf\r\n secret\r\n\r\n")
     saved = load(
-        b'\xef\xbb\xbf\r\nCAP = "7"\r\n\r\nToken_File = "t"\r\n' + TWO.replace("replicas", "Replicas").encode()
+        b'\xef\xbb\xbf\r\nCAP = "7"\r\n\r\nToken_File = "t"\r\n'
+        + TWO.replace("replicas", "Replicas").encode()
     )
     assert saved == load('cap = 7\ntoken_file = "t"\n' + TWO) and saved.default_token() == "secret"
 
@@ -91,8 +100,14 @@ def test_a_bad_setting_is_named_in_one_line(load, text, variables, said):
         ({"FRONT_TOKEN": ""}, "FRONT_TOKEN must be"),
         ({"FRONT_TOKEN_FILE": "/nonexistent/token"}, "cannot read the token file"),
         ({"FRONT_TOKEN": "t", "FRONT_SHIM_FILE": "/nonexistent/shim.py"}, "FRONT_SHIM_FILE"),
-        ({"FRONT_TOKEN": "t", "FRONT_SHIM_FILE": str(ROOT / "LICENSE")}, "cannot load the shim file"),
-        ({"FRONT_TOKEN": "t", "FRONT_SHIM_FILE": str(ROOT / "seatgate/__init__.py")}, "lacks Contract"),
+        (
+            {"FRONT_TOKEN": "t", "FRONT_SHIM_FILE": str(ROOT / "LICENSE")},
+            "cannot load the shim file",
+        ),
+        (
+            {"FRONT_TOKEN": "t", "FRONT_SHIM_FILE": str(ROOT / "seatgate/__init__.py")},
+            "lacks Contract",
+        ),
         ({"FRONT_TOKEN": "t", "FRONT_SERVE_CONFIG": str(ROOT / "LICENSE")}, "FRONT_SERVE_CONFIG"),
         ({"FRONT_TOKEN": "t", "FRONT_TLS_CERT": str(ROOT / "LICENSE")}, "TLS certificate"),
         ({"FRONT_TOKEN": "t"}, "EADDRINUSE"),
@@ -101,7 +116,11 @@ def test_a_bad_setting_is_named_in_one_line(load, text, variables, said):
 def test_the_start_stops_with_one_line(variables, said):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = front(**STUB | {"FRONT_PORT": str(taken.getsockname()[1])} | variables)
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1) and said in result.stderr
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (
+        2,
+        "",
+        1,
+    ) and said in result.stderr
 
 
 def test_the_examples_load_and_their_commented_numbers_are_the_defaults(load):

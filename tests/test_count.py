@@ -6,11 +6,11 @@ import awkward
 import pytest
 from rig import STUB_FILES
 
-from seatgate.admission.count import JOINER, Counter, common_length
+from seatgate.admission.call import Overlong
+from seatgate.admission.count import JOINER, TokenCounter, common_length
 from seatgate.admission.renderer import Renderer
-from seatgate.admission.reuse import state_ids
-from seatgate.admitted import Overlong
 from seatgate.config import Settings
+from seatgate.relay.reuse import state_ids
 from shim_stub.tokenizer import encode
 
 RENDERER = Renderer(Settings(**STUB_FILES))
@@ -24,7 +24,10 @@ def prose(size, salt=""):
 
 
 def noul(*instructions):
-    return {f"q{index}": {"type": "noul", "instructions": each} for index, each in enumerate(instructions)}
+    return {
+        f"q{index}": {"type": "noul", "instructions": each}
+        for index, each in enumerate(instructions)
+    }
 
 
 def count(state, *calls, tokenizer=encode, joiner_id=JOINER_ID, cap=CAP):
@@ -35,11 +38,16 @@ def count(state, *calls, tokenizer=encode, joiner_id=JOINER_ID, cap=CAP):
         sent.append(text)
         return list(tokenizer(text))
 
-    return Counter(RENDERER, tokenize, cap, joiner_id).count(state, list(calls), lambda *_: ()), sent
+    return TokenCounter(RENDERER, tokenize, cap, joiner_id).count(
+        state, list(calls), lambda *_: ()
+    ), sent
 
 
 def expected(state, *calls, tokenizer=encode):
-    return [awkward.plain_count([tokenizer(RENDERER.prompt(state, each)) for each in call.values()]) for call in calls]
+    return [
+        awkward.plain_count([tokenizer(RENDERER.prompt(state, each)) for each in call.values()])
+        for call in calls
+    ]
 
 
 def figures(result):
@@ -51,7 +59,10 @@ def test_one_call_gives_the_counts_and_ids_of_every_prompt_tokenized_whole():
     rng = random.Random(1)
     for _ in range(1500):
         body, more = awkward.request(rng), awkward.request(rng)
-        state, calls = RENDERER.state_text(body["state"]), [body["questions"], more["questions"]][: rng.randint(1, 2)]
+        state, calls = (
+            RENDERER.state_text(body["state"]),
+            [body["questions"], more["questions"]][: rng.randint(1, 2)],
+        )
         result, sent = count(state, *calls)
         assert figures(result) == expected(state, *calls), body
         assert len(sent) == 1
@@ -79,13 +90,19 @@ def by_threes(text):
     """A tokenizer that knows the joiner and respects no seam."""
     ids = []
     for piece in text.split(JOINER):
-        ids += [sum(map(ord, piece[start : start + 3])) + start % 7 for start in range(0, len(piece), 3)] + [0]
+        ids += [
+            sum(map(ord, piece[start : start + 3])) + start % 7 for start in range(0, len(piece), 3)
+        ] + [0]
     return ids[:-1]
 
 
 @pytest.mark.parametrize(
     ("tokenizer", "joiner_id"),
-    [(by_threes, 0), (lambda text: list(text.encode()), None), (lambda text: list(text.encode()), ord("<"))],
+    [
+        (by_threes, 0),
+        (lambda text: list(text.encode()), None),
+        (lambda text: list(text.encode()), ord("<")),
+    ],
     ids=["no seam", "no joiner", "a joiner that does not separate"],
 )
 def test_without_a_sound_seam_each_prompt_is_tokenized_whole(tokenizer, joiner_id):
@@ -124,7 +141,15 @@ def test_a_repeated_rubric_is_split_over_calls_and_admitted():
         ("x", [f"{prose(490_000)} {index}?" for index in range(8)]),
         ("记录" * 600_000, ["a", "b"]),
     ],
-    ids=["state", "state, two questions", "question", "16 questions", "1024 questions", "a huge rubric", "Chinese"],
+    ids=[
+        "state",
+        "state, two questions",
+        "question",
+        "16 questions",
+        "1024 questions",
+        "a huge rubric",
+        "Chinese",
+    ],
 )
 def test_huge_input_is_refused_after_half_a_mebibyte(state, instructions):
     result, sent = count(state, noul(*instructions))
@@ -157,7 +182,9 @@ def test_a_limit_on_one_tokenize_call_refuses_a_prompt_but_never_a_joined_text()
 
 
 def test_counting_whole_stops_far_past_the_cap():
-    result, sent = count("x", noul(*[prose(400, f"{index} ") for index in range(200)]), joiner_id=None, cap=500)
+    result, sent = count(
+        "x", noul(*[prose(400, f"{index} ") for index in range(200)]), joiner_id=None, cap=500
+    )
     assert result.lower_bound and len(sent) < 30
 
 
@@ -165,5 +192,11 @@ def test_common_length():
     rng = random.Random(3)
     for _ in range(500):
         first, second = ([rng.random() < 0.1 for _ in range(rng.randint(0, 20))] for _ in range(2))
-        differences = [index for index, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]]
-        assert common_length(first, second, len(first)) == min(len(first), len(second), *differences)
+        differences = [
+            index
+            for index, pair in enumerate(zip(first, second, strict=False))
+            if pair[0] != pair[1]
+        ]
+        assert common_length(first, second, len(first)) == min(
+            len(first), len(second), *differences
+        )

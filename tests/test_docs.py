@@ -11,9 +11,9 @@ from dataclasses import fields
 import pytest
 from rig import ASK, ROOT, TOKEN, front, questions
 
-from seatgate.config import Pair, Settings, load_settings, setting_parsers
+from seatgate.app.routes import ROUTES
+from seatgate.config import ReplicaConfig, Settings, load_settings, setting_parsers
 from seatgate.errors import REASONS
-from seatgate.routes import ROUTES
 
 PAGES = {path.name: path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 
@@ -36,15 +36,20 @@ def named(page):
 
 
 def test_the_settings_table_has_every_setting_with_its_default():
-    defaults, parsers = vars(Settings()) | vars(Pair()), setting_parsers()
-    table = {name.removeprefix("FRONT_").lower(): default for name, default, _ in rows("settings.md", "`FRONT_")}
-    assert {name: parsers[name](default) if default else None for name, default in table.items()} == {
-        name: defaults[name] for name in parsers
+    defaults, parsers = vars(Settings()) | vars(ReplicaConfig()), setting_parsers()
+    table = {
+        name.removeprefix("FRONT_").lower(): default
+        for name, default, _ in rows("settings.md", "`FRONT_")
     }
+    assert {
+        name: parsers[name](default) if default else None for name, default in table.items()
+    } == {name: defaults[name] for name in parsers}
 
 
 def test_every_variable_that_is_mentioned_exists():
-    known = {f"FRONT_{each.name.upper()}" for each in (*fields(Settings), *fields(Pair))} | {"FRONT_CONFIG"}
+    known = {
+        f"FRONT_{each.name.upper()}" for each in (*fields(Settings), *fields(ReplicaConfig))
+    } | {"FRONT_CONFIG"}
     assert {name for page in PAGES for name in re.findall(r"FRONT_[A-Z_]+", text(page))} <= known
 
 
@@ -61,19 +66,26 @@ def test_the_api_page_has_every_route_and_reason():
 def test_the_api_pages_examples_are_answered(rig):
     environ = {"PATH": os.environ["PATH"], "URL": rig.url, "TOKEN": TOKEN}
     shared, answers, count = (
-        json.loads(subprocess.check_output(["sh", "-c", block], env=environ)) for block in blocks("api.md", "sh")
+        json.loads(subprocess.check_output(["sh", "-c", block], env=environ))
+        for block in blocks("api.md", "sh")
     )
-    assert shared["results"][0]["top"] == "personal" and answers["answers"]["team"]["choice"] == "web"
+    assert (
+        shared["results"][0]["top"] == "personal" and answers["answers"]["team"]["choice"] == "web"
+    )
     assert {*shared["results"][0], *count} <= named("api.md")
     (shown,) = map(json.loads, blocks("api.md", "json"))
     refusal = rig.post(ASK, questions(1, " word" * 40_000)).json()
-    assert shown.keys() <= refusal.keys() and re.sub(r"\d", "", shown["error"]) == re.sub(r"\d", "", refusal["error"])
+    assert shown.keys() <= refusal.keys() and re.sub(r"\d", "", shown["error"]) == re.sub(
+        r"\d", "", refusal["error"]
+    )
 
 
 def test_the_monitoring_page_names_every_field_and_metric(rig):
     rig.post(ASK, questions())
     metrics = set(re.findall(r"# TYPE seatgate_(\w+)", rig.get("/metrics").text))
-    assert {*rig.logged()[0], *rig.stats()["tokenizer"], *metrics} - {"audit"} <= named("monitoring.md")
+    assert {*rig.logged()[0], *rig.stats()["tokenizer"], *metrics} - {"audit"} <= named(
+        "monitoring.md"
+    )
 
 
 def test_the_keys_pages_commands_run(tmp_path):
@@ -92,7 +104,9 @@ def test_every_command_and_flag_that_is_shown_exists():
         for flag in ["--help", *re.findall(r"--[a-z-]+", rest)]
         if not words.startswith(("is ", "reports "))
     }
-    helps = {command: front(*command.split(), "--help") for command in {command for command, _ in shown}}
+    helps = {
+        command: front(*command.split(), "--help") for command in {command for command, _ in shown}
+    }
     assert len(shown) > 15
     assert [(command, flag) for command, flag in shown if flag not in helps[command].stdout] == []
 
@@ -112,4 +126,6 @@ def test_links_lead_somewhere(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
+            ]

@@ -9,10 +9,12 @@ def doctor(rig, *flags, **variables):
     tables = [
         f'[[replicas]]\nname = "{pair.name}"\nshim = "{pair.shim}"\nvllm = "{pair.vllm}"\n'
         + (f"relay_port = {pair.relay_port}\n" if pair.relay_port else "")
-        for pair in rig.seat.settings.replicas
+        for pair in rig.services.settings.replicas
     ]
     files = "".join(f'{name} = "{path}"\n' for name, path in STUB_FILES.items())
-    (config := rig.folder / "seat.toml").write_text(f'token = "a-secret"\nkeys = "keys.json"\n{files}{"".join(tables)}')
+    (config := rig.folder / "seat.toml").write_text(
+        f'token = "a-secret"\nkeys = "keys.json"\n{files}{"".join(tables)}'
+    )
     result = front("doctor", "--config", config, *flags, **variables)
     assert result.stderr == "" and "a-secret" not in result.stdout
     return result
@@ -31,7 +33,16 @@ def test_a_sound_seat_passes_with_the_gateway_running_or_stopped(rigs):
     rig = rigs(relay=True, replicas=2)
     running = doctor(rig)
     assert running.returncode == 0 and "r1: relay: the shim goes through it" in running.stdout
-    for check in "settings", "key file", "renderer", "r0: vLLM", "r0: shim", "cap", "r1: seam", "r1: decision":
+    for check in (
+        "settings",
+        "key file",
+        "renderer",
+        "r0: vLLM",
+        "r0: shim",
+        "cap",
+        "r1: seam",
+        "r1: decision",
+    ):
         assert f"ok       {check}: " in running.stdout
     rig.gateway.stop()
     assert doctor(rig).stdout == running.stdout
@@ -46,9 +57,13 @@ def test_warnings_do_not_fail(rigs):
 def test_each_fault_of_a_replica_is_found(rigs):
     other_prompt = default_config()
     other_prompt["prompt"]["system"] = "Another system text."
-    rig = rigs(replicas=4, configs=[None, None, other_prompt, default_config() | {"noul_floor": 0.6}])
+    rig = rigs(
+        replicas=4, configs=[None, None, other_prompt, default_config() | {"noul_floor": 0.6}]
+    )
     rig.vllms[0].stop(), rig.shims[1].stop()
-    assert troubles(rig) == dict.fromkeys(["r0: vLLM", "r1: shim", "r2: decision", "r3: agreement"], "failure")
+    assert troubles(rig) == dict.fromkeys(
+        ["r0: vLLM", "r1: shim", "r2: decision", "r3: agreement"], "failure"
+    )
 
 
 def test_each_fault_of_the_files_is_found(rig):

@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 import pytest
 from rig import ASK, PATIENCE, TOKEN, eventually, questions, reason
 
-from seatgate import pipeline
+from seatgate.app import pipeline
 from seatgate.web import connection, framing, server
 from seatgate.web.messages import json_reply
 
@@ -125,7 +125,10 @@ def test_the_refusal_of_a_large_upload_arrives(rig):
         (good(f"Content-Length: {len(BODY)}\r\n"), 400),
         (good("Transfer-Encoding: chunked\r\n"), 400),
         (good("Expect: miracles\r\n"), 417),
-        *[(post(f"{AUTH}Content-Length: {bad}\r\n"), 400) for bad in ("-1", "+5", "1_0", "", "1, 1", "\xb2", "9" * 30)],
+        *[
+            (post(f"{AUTH}Content-Length: {bad}\r\n"), 400)
+            for bad in ("-1", "+5", "1_0", "", "1, 1", "\xb2", "9" * 30)
+        ],
         (post(AUTH + "Transfer-Encoding: gzip, chunked\r\n"), 400),
         (chunked(b"0x2\r\n{}\r\n0\r\n\r\n"), 400),
         (chunked(b"2\r\n{}}\r\n0\r\n\r\n"), 400),
@@ -151,7 +154,11 @@ def test_a_short_body_is_refused(rig):
 
 def test_every_method_gets_a_proper_reply(rig):
     wrong = rig.request("PATCH", ASK)
-    assert (wrong.status_code, wrong.headers["Allow"], reason(wrong)) == (405, "POST", "method_not_allowed")
+    assert (wrong.status_code, wrong.headers["Allow"], reason(wrong)) == (
+        405,
+        "POST",
+        "method_not_allowed",
+    )
     assert rig.get("/nowhere").json()["error"] == "not found"
     with rig.connect() as sock:
         sock.sendall(b"HEAD /health HTTP/1.0\r\n\r\n")
@@ -162,7 +169,13 @@ def test_every_method_gets_a_proper_reply(rig):
 def test_chunks_gzip_and_a_bom_give_the_same_answer(rig):
     answers = rig.post(ASK, data=BODY).json()["answers"]
     for data in (
-        chunked(b"5;note=1\r\n" + BODY[:5] + b"\r\n%X\r\n" % len(BODY[5:]) + BODY[5:] + b"\r\n0\r\nX: y\r\n\r\n"),
+        chunked(
+            b"5;note=1\r\n"
+            + BODY[:5]
+            + b"\r\n%X\r\n" % len(BODY[5:])
+            + BODY[5:]
+            + b"\r\n0\r\nX: y\r\n\r\n"
+        ),
         good("Content-Encoding: GZIP\r\n", gzip.compress(BODY[:9]) + gzip.compress(BODY[9:])),
         good("Content-Encoding: UTF-8\r\n"),
         good(body=b"\xef\xbb\xbf" + BODY),
@@ -172,9 +185,19 @@ def test_chunks_gzip_and_a_bom_give_the_same_answer(rig):
 
 @pytest.mark.parametrize("encoding", framing.ENCODINGS)
 def test_the_limit_applies_after_decoding(rig, encoding):
-    compress = gzip.compress if encoding == "gzip" else pytest.importorskip("compression.zstd").compress
-    sent = [compress(BODY.ljust(4 << 20)), compress(BODY.ljust((4 << 20) + 1)), compress(BODY)[:-3], BODY]
-    statuses = [rig.post(ASK, data=data, headers={"Content-Encoding": encoding}).status_code for data in sent]
+    compress = (
+        gzip.compress if encoding == "gzip" else pytest.importorskip("compression.zstd").compress
+    )
+    sent = [
+        compress(BODY.ljust(4 << 20)),
+        compress(BODY.ljust((4 << 20) + 1)),
+        compress(BODY)[:-3],
+        BODY,
+    ]
+    statuses = [
+        rig.post(ASK, data=data, headers={"Content-Encoding": encoding}).status_code
+        for data in sent
+    ]
     assert statuses == [200, 413, 400, 400]
 
 
@@ -217,7 +240,9 @@ def test_continue_is_sent_only_after_auth(rig):
         assert read_reply(sock).status == 200
 
 
-@pytest.mark.parametrize("start", [b"GET /health HTTP/1.1\r\nX: ", post(AUTH + "Content-Length: 9999\r\n")])
+@pytest.mark.parametrize(
+    "start", [b"GET /health HTTP/1.1\r\nX: ", post(AUTH + "Content-Length: 9999\r\n")]
+)
 def test_a_steady_trickle_does_not_extend_a_deadline(rig, monkeypatch, start):
     monkeypatch.setattr(connection, "HEAD_SECONDS", 0.5)
     monkeypatch.setattr(connection, "BODY_SECONDS", 0.5)
@@ -225,7 +250,7 @@ def test_a_steady_trickle_does_not_extend_a_deadline(rig, monkeypatch, start):
         sock.sendall(start)
         eventually(lambda: sock.send(b"a") and select.select([sock], [], [], 0)[0])
         assert read_reply(sock).status == 408
-    assert rig.seat.snapshot()["buffered_bytes"] == 0
+    assert rig.services.snapshot()["buffered_bytes"] == 0
 
 
 def test_an_idle_connection_is_closed(rig, monkeypatch):
@@ -240,7 +265,7 @@ def test_buffered_bytes_are_capped(rigs):
     with ExitStack() as stack:
         for _ in range(3):
             stack.enter_context(rig.connect()).sendall(post(f"{AUTH}Content-Length: {4 << 20}\r\n"))
-        eventually(lambda: rig.seat.snapshot()["buffered_bytes"] == 12 << 20)
+        eventually(lambda: rig.services.snapshot()["buffered_bytes"] == 12 << 20)
         assert reason(rig.post(ASK, questions())) == "key_backlog"
     eventually(lambda: rig.post(ASK, questions()).ok)
 
@@ -286,7 +311,7 @@ def test_a_bug_is_a_json_500_whose_message_stays_out_of_the_log(rig, monkeypatch
     monkeypatch.setattr(pipeline, "escape_markers", broken)
     assert reason(rig.post(ASK, questions(1, "confidential"))) == "internal_error"
     assert rig.logged(1, "internal_error")[0]["kind"] == "TimeoutError"
-    assert "confidential" not in rig.log_text() and rig.seat.gate.load() == (0, 0)
+    assert "confidential" not in rig.log_text() and rig.services.gate.load() == (0, 0)
 
 
 def test_starting_needs_no_name_lookup(rigs, monkeypatch):
@@ -309,7 +334,9 @@ def test_tls_is_served_past_silent_clients_and_its_certificate_reloads(rigs, tmp
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
 
     def new_certificate():
-        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=seat"
+        command = (
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=seat"
+        )
         names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
         subprocess.run([*command.split(), *names], check=True, capture_output=True)
 
@@ -340,9 +367,9 @@ def test_a_drain_finishes_what_was_accepted(rigs):
             rig.connect()
         assert idle.recv(1) == b""
     release.set()
-    assert {(future.result().status_code, future.result().headers["Connection"]) for future in futures} == {
-        (200, "close")
-    }
+    assert {
+        (future.result().status_code, future.result().headers["Connection"]) for future in futures
+    } == {(200, "close")}
     stopping.join()
     assert rig.logged(1, "stopped")[0]["drained"] is True
 
@@ -356,7 +383,11 @@ def test_a_drain_that_runs_out_of_time_still_answers(rigs):
     futures.append(rig.post_later(ASK, questions(1, "still being counted")))
     eventually(lambda: "still being counted" in str(rig.vllm.seen.copy()))
     rig.gateway.stop()
-    assert [reason(future.result()) for future in futures] == ["shutting_down", "shutting_down", "no_replica"]
+    assert [reason(future.result()) for future in futures] == [
+        "shutting_down",
+        "shutting_down",
+        "no_replica",
+    ]
 
 
 def test_mangled_bytes_get_no_5xx_and_hang_nothing(rig):
@@ -367,7 +398,20 @@ def test_mangled_bytes_get_no_5xx_and_hang_nothing(rig):
         chunked(b"2\r\n{}\r\n0\r\n\r\n"),
         LIVE,
     ]
-    inserts = [b"\r\n", b"\n", b"\r", b"\0", b" ", b":", b"\xff", b"-", b"9", b"Expect: 100-continue\r\n", b"%", b""]
+    inserts = [
+        b"\r\n",
+        b"\n",
+        b"\r",
+        b"\0",
+        b" ",
+        b":",
+        b"\xff",
+        b"-",
+        b"9",
+        b"Expect: 100-continue\r\n",
+        b"%",
+        b"",
+    ]
     statuses = set()
     for _ in range(1000):
         data = bytearray(rng.choice(seeds))
@@ -377,6 +421,10 @@ def test_mangled_bytes_get_no_5xx_and_hang_nothing(rig):
         with rig.connect() as sock, suppress(ConnectionResetError):
             sock.sendall(data)
             sock.shutdown(socket.SHUT_WR)
-            statuses |= {int(reply[:3]) for reply in read_to_end(sock).split(b"HTTP/1.1 ")[1:] if reply[:3].isdigit()}
+            statuses |= {
+                int(reply[:3])
+                for reply in read_to_end(sock).split(b"HTTP/1.1 ")[1:]
+                if reply[:3].isdigit()
+            }
     assert {200, 400, 401, 422} <= statuses and max(statuses) < 500
     eventually(lambda: rig.gateway.server.connections == 0)

@@ -6,28 +6,30 @@ import sys
 
 from rig import ROOT
 
-LAYERS = [
-    {"__init__", "errors"},
-    {"config", "record", "caller", "admitted", "deadline", "threads"},
-    {"web", "access", "wire", "admission", "backend", "observe"},
-    {"seat", "openapi"},
-    {"pipeline"},
-    {"routes"},
-    {"cli"},
-    {"__main__"},
-]
-LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+LAYERS = (
+    *("__init__", "errors", "record", "config", "web", "wire", "observe", "access", "admission"),
+    *("backend", "scheduling", "relay", "app", "client", "cli", "__main__"),
+)
+LEVEL = {part: level for level, part in enumerate(LAYERS)}
 
 
 def imports(package):
     """(file, dotted name) for whatever runs; an import for type checking alone does not."""
     for path in (ROOT / package).rglob("*.py"):
         tree = ast.parse(path.read_text())
-        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+        tree.body = [
+            node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")
+        ]
         for node in ast.walk(tree):
             if isinstance(node, (ast.Import, ast.ImportFrom)):
-                prefix = f"{node.module if not node.level else package}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((path.relative_to(ROOT / package), prefix + alias.name) for alias in node.names)
+                prefix = (
+                    f"{node.module if not node.level else package}."
+                    if isinstance(node, ast.ImportFrom)
+                    else ""
+                )
+                yield from (
+                    (path.relative_to(ROOT / package), prefix + alias.name) for alias in node.names
+                )
 
 
 def test_nothing_but_the_standard_library_and_only_the_demo_knows_the_stub():
@@ -46,8 +48,10 @@ def test_each_part_imports_only_from_layers_below_it():
         for path, name in imports("seatgate")
         if name.startswith("seatgate.")
     }
-    assert ("pipeline", "admission") in edges
-    assert [(user, used) for user, used in edges if user != used and LEVEL[used] >= LEVEL[user]] == []
+    assert ("app", "admission") in edges
+    assert [
+        (user, used) for user, used in edges if user != used and LEVEL[used] >= LEVEL[user]
+    ] == []
 
 
 def test_importing_opens_no_socket_and_starts_no_thread():

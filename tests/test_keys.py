@@ -15,7 +15,9 @@ from seatgate.access.keyring import Keyring
 from seatgate.config import Settings
 from seatgate.errors import Refusal, SetupError
 
-VERSION_1 = Path(__file__).with_name("keys_v1.json")  # as format version 1 was written; never edit it
+VERSION_1 = Path(__file__).with_name(
+    "keys_v1.json"
+)  # as format version 1 was written; never edit it
 
 
 @pytest.fixture
@@ -29,18 +31,42 @@ def keys(path, *args):
 
 def owner(path, token, now=None):
     try:
-        return Keyring(Settings(keys=path, token="t")).authenticate(f"bearer {token}", now or time.time()).name
+        return (
+            Keyring(Settings(keys=path, token="t"))
+            .authenticate(f"bearer {token}", now or time.time())
+            .name
+        )
     except Refusal:
         return None
 
 
 def test_a_token_is_shown_once_and_only_its_digest_is_kept(path):
-    added = keys(path, "add", "judge", "--rpm", "5", "--tpm", "900", "--weight", "2", "--expires", "2999-01-02")
+    added = keys(
+        path,
+        "add",
+        "judge",
+        "--rpm",
+        "5",
+        "--tpm",
+        "900",
+        "--weight",
+        "2",
+        "--expires",
+        "2999-01-02",
+    )
     (token,) = added.stdout.splitlines()
     listing = keys(path, "list").stdout
     assert token not in path.read_text() + listing + added.stderr
     assert hashlib.sha256(token.encode()).hexdigest() in path.read_text()
-    assert listing.splitlines()[1].split() == ["judge", "decide", "5", "900", "2", "2999-01-02T00:00:00Z", "-"]
+    assert listing.splitlines()[1].split() == [
+        "judge",
+        "decide",
+        "5",
+        "900",
+        "2",
+        "2999-01-02T00:00:00Z",
+        "-",
+    ]
     assert (path.stat().st_mode & 0o777, owner(path, token)) == (0o600, "judge")
     assert keys(path, "revoke", "judge").stdout == "" and owner(path, token) is None
 
@@ -49,9 +75,9 @@ def test_rotation_grace_and_expiry(path):
     first = keys(path, "add", "a", "--expires", "1h").stdout.strip()
     second = keys(path, "rotate", "a", "--grace", "600").stdout.strip()
     now = time.time()
-    assert [[owner(path, token, now + later) for token in (first, second)] for later in (0, 700, 3700)] == [
-        *(["a", "a"], [None, "a"], [None, None])
-    ]
+    assert [
+        [owner(path, token, now + later) for token in (first, second)] for later in (0, 700, 3700)
+    ] == [*(["a", "a"], [None, "a"], [None, None])]
     third = keys(path, "rotate", "a").stdout.strip()
     assert [owner(path, token) for token in (first, second, third)] == [None, None, "a"]
 
@@ -75,12 +101,18 @@ def test_a_mistake_changes_nothing(path, args, said):
     with editing_keys(path) as stored:
         stored["a"] = Key("a", digest_of("a"))
     before, result = path.read_bytes(), keys(path, *args)
-    assert (result.returncode, result.stdout, path.read_bytes()) == (2, "", before) and said in result.stderr
+    assert (result.returncode, result.stdout, path.read_bytes()) == (
+        2,
+        "",
+        before,
+    ) and said in result.stderr
 
 
 def test_concurrent_commands_lose_no_key(path):
     with ThreadPoolExecutor(8) as threads:
-        tokens = list(threads.map(lambda index: keys(path, "add", f"k{index}").stdout.strip(), range(8)))
+        tokens = list(
+            threads.map(lambda index: keys(path, "add", f"k{index}").stdout.strip(), range(8))
+        )
     assert [owner(path, token) for token in tokens] == [f"k{index}" for index in range(8)]
 
 
@@ -104,11 +136,22 @@ def test_root_leaves_the_file_to_the_service(path):
 
 def test_format_version_1_opens_whole_also_as_an_editor_saves_it(tmp_path):
     expected = {
-        "judge": Key("judge", digest_of("new"), ("decide",), 60, 90000, 2.5, 4102444800, digest_of("old"), 4000000000),
+        "judge": Key(
+            "judge",
+            digest_of("new"),
+            ("decide",),
+            60,
+            90000,
+            2.5,
+            4102444800,
+            digest_of("old"),
+            4000000000,
+        ),
         "prometheus": Key("prometheus", digest_of("scrape"), ("monitor",)),
     }
     (saved := tmp_path / "keys.json").write_bytes(
-        b"\xef\xbb\xbf\r\n" + VERSION_1.read_bytes().replace(b"decide", b"Decide").replace(b"\n", b"\r\n")
+        b"\xef\xbb\xbf\r\n"
+        + VERSION_1.read_bytes().replace(b"decide", b"Decide").replace(b"\n", b"\r\n")
     )
     assert read_keys(VERSION_1) == read_keys(saved) == expected
     assert read_keys(tmp_path / "missing" / "keys.json") == {}
@@ -131,7 +174,10 @@ def test_a_broken_file_is_never_overwritten(tmp_path, change):
     document["keys"][0] |= change
     for text in json.dumps(document), "", '{"version": 2, "keys": []}':
         (path := tmp_path / "keys.json").write_text(text)
-        with pytest.raises(SetupError, match=r"key file .* (is broken|upgrade)"), editing_keys(path):
+        with (
+            pytest.raises(SetupError, match=r"key file .* (is broken|upgrade)"),
+            editing_keys(path),
+        ):
             pass
         assert path.read_text() == text
 
@@ -147,7 +193,10 @@ def test_a_gateway_follows_the_file_and_outlasts_a_broken_one(rig):
     assert rig.post(ASK, questions(), headers={"Authorization": f"Bearer {first}"}).ok
     second = keys(path, "rotate", "a").stdout.strip()
     eventually(lambda: (status(first), status(second)) == (401, 200))
-    assert reason(rig.post(ASK, questions(), headers={"Authorization": f"Bearer {second}"})) == "request_quota"
+    assert (
+        reason(rig.post(ASK, questions(), headers={"Authorization": f"Bearer {second}"}))
+        == "request_quota"
+    )
     assert rig.stats()["keys"]["a"]["tokens"] > 0
     path.write_text("{")
     assert "is broken" in rig.logged(1, "keys_not_reloaded")[0]["message"]
@@ -173,4 +222,7 @@ def test_a_lost_token_file_holds_up_no_revocation(rigs, tmp_path):
     file.unlink()
     keys(rig.folder / "keys.json", "revoke", "a")
     eventually(lambda: rig.get("/v1/models", key="a").status_code == 401)
-    assert rig.get("/stats", key="one").ok and "token file" in rig.logged(1, "keys_not_reloaded")[0]["message"]
+    assert (
+        rig.get("/stats", key="one").ok
+        and "token file" in rig.logged(1, "keys_not_reloaded")[0]["message"]
+    )

@@ -7,43 +7,74 @@ from collections import Counter
 import pytest
 from rig import ASK, TOKEN, decisions, eventually, questions
 
-from seatgate.observe import ledger, log
-from seatgate.observe.ledger import Ledger
+from seatgate.observe import aggregates, log
+from seatgate.observe.aggregates import Aggregates
 from seatgate.observe.log import Log
-from seatgate.observe.tally import Tally
+from seatgate.observe.request_stats import RequestStats
 from seatgate.observe.windows import Windows
 from seatgate.record import Record
 
 
 def samples(rig):
-    lines = [line.rpartition(" ") for line in rig.get("/metrics").text.splitlines() if not line.startswith("#")]
+    lines = [
+        line.rpartition(" ")
+        for line in rig.get("/metrics").text.splitlines()
+        if not line.startswith("#")
+    ]
     return {name.removeprefix("seatgate_"): float(value) for name, _, value in lines}
 
 
 def test_a_request_is_one_line_that_matches_its_reply(rig):
     response = rig.post("/decide/shared", decisions(20))
     (line,), calls = rig.logged(), response.json()["_admission"]["calls"]
-    assert line["id"] == response.headers["X-Request-Id"] == response.headers["x-typesafe-request-id"]
-    assert line.items() >= {"key": "default", "route": "/decide/shared", "outcome": "finished", "reason": None}.items()
+    assert (
+        line["id"] == response.headers["X-Request-Id"] == response.headers["x-typesafe-request-id"]
+    )
+    assert (
+        line.items()
+        >= {
+            "key": "default",
+            "route": "/decide/shared",
+            "outcome": "finished",
+            "reason": None,
+        }.items()
+    )
     assert (line["replica"], line["questions"], line["calls"]) == ("r0", 20, 2)
-    assert line["total_tokens"] == line["reported_tokens"] == sum(call["shim_accounted_total"] for call in calls)
+    assert (
+        line["total_tokens"]
+        == line["reported_tokens"]
+        == sum(call["shim_accounted_total"] for call in calls)
+    )
     assert line["shared_head_tokens"] == sum(call["shared_head_tokens"] for call in calls)
     assert line["max_prompt_tokens"] == max(call["max_prompt_tokens"] for call in calls)
     phases = {phase: line[f"{phase}_ms"] for phase in ("count", "queue", "model")}
-    assert response.headers["Server-Timing"] == ", ".join(f"{phase};dur={ms}" for phase, ms in phases.items())
+    assert response.headers["Server-Timing"] == ", ".join(
+        f"{phase};dur={ms}" for phase, ms in phases.items()
+    )
     assert sum(phases.values()) <= line["total_ms"]
 
 
 def test_a_phase_that_never_happened_is_null(rigs):
     rig = rigs(cap=10)
-    rig.post(ASK, {}), rig.post(ASK, {"state": "x", "questions": {"q": {"type": "?"}}}), rig.post(ASK, questions())
-    happened = [[line[f"{phase}_ms"] is not None for phase in ("count", "queue", "model")] for line in rig.logged(3)]
+    (
+        rig.post(ASK, {}),
+        rig.post(ASK, {"state": "x", "questions": {"q": {"type": "?"}}}),
+        rig.post(ASK, questions()),
+    )
+    happened = [
+        [line[f"{phase}_ms"] is not None for phase in ("count", "queue", "model")]
+        for line in rig.logged(3)
+    ]
     assert happened == [[False, False, False], [False, False, False], [True, False, False]]
 
 
-@pytest.mark.parametrize(("sent", "kept"), [("trace-1.a:b_c", True), ('a"b', False), ("a" * 129, False), ("é", False)])
+@pytest.mark.parametrize(
+    ("sent", "kept"), [("trace-1.a:b_c", True), ('a"b', False), ("a" * 129, False), ("é", False)]
+)
 def test_only_a_well_formed_request_id_is_kept(rig, sent, kept):
-    assert (rig.post(ASK, questions(), headers={"X-Request-Id": sent}).headers["X-Request-Id"] == sent) == kept
+    assert (
+        rig.post(ASK, questions(), headers={"X-Request-Id": sent}).headers["X-Request-Id"] == sent
+    ) == kept
 
 
 def test_the_log_stats_and_metrics_agree_and_hold_no_callers_text(rigs):
@@ -52,17 +83,29 @@ def test_the_log_stats_and_metrics_agree_and_hold_no_callers_text(rigs):
         rig.post(ASK, questions(2, f"confidential {index}"), key="a")
     rig.post(ASK, questions(1, "confidential " * 300))
     rig.post(ASK, {"state": "x", "questions": {"confidential": {"type": "confidential"}}})
-    rig.post("/confidential?confidential", {}), rig.post(ASK, {}, key="confidential"), rig.request("CONFIDENTIAL", ASK)
+    (
+        rig.post("/confidential?confidential", {}),
+        rig.post(ASK, {}, key="confidential"),
+        rig.request("CONFIDENTIAL", ASK),
+    )
     rig.shim.script(ASK, edit=lambda reply: reply | {"usage": {"input_tokens": 1}})
     rig.post(ASK, questions())
     rig.shim.script(ASK, status=422, body={"detail": "confidential"})
     rig.post(ASK, questions())
     lines, stats, metrics = rig.logged(12), rig.stats(), samples(rig)
     finished = [line for line in lines if line["outcome"] == "finished"]
-    assert len(lines) == 12 == sum(value for name, value in metrics.items() if name.startswith("requests_total"))
-    assert len(finished) == 4 == stats["gateway"]["completed"] == stats["replicas"]["r0"]["completed"]
     assert (
-        metrics[f'requests_total{{key="a",route="{ASK}",outcome="finished"}}'] == stats["keys"]["a"]["completed"] == 4
+        len(lines)
+        == 12
+        == sum(value for name, value in metrics.items() if name.startswith("requests_total"))
+    )
+    assert (
+        len(finished) == 4 == stats["gateway"]["completed"] == stats["replicas"]["r0"]["completed"]
+    )
+    assert (
+        metrics[f'requests_total{{key="a",route="{ASK}",outcome="finished"}}']
+        == stats["keys"]["a"]["completed"]
+        == 4
     )
     assert (
         sum(line["total_tokens"] for line in finished)
@@ -74,13 +117,21 @@ def test_the_log_stats_and_metrics_agree_and_hold_no_callers_text(rigs):
     for why, count in refused.items():
         assert metrics[f'unanswered_requests_total{{outcome="refused",reason="{why}"}}'] == count
     assert stats["gateway"]["failed"] == metrics["withheld_answers_total"] == 1
-    assert stats["tokenizer"]["completed"] == metrics['phase_duration_seconds_count{phase="count"}'] == 7
+    assert (
+        stats["tokenizer"]["completed"]
+        == metrics['phase_duration_seconds_count{phase="count"}']
+        == 7
+    )
     total_ms = sum(line["total_ms"] for line in finished)
     assert stats["gateway"]["latency_ms"]["mean"] == pytest.approx(total_ms / 4, abs=0.001)
     assert metrics["request_duration_seconds_sum"] == pytest.approx(total_ms / 1000)
-    assert [each["id"] for each in stats["refusals"]] == [line["id"] for line in lines if line["reason"]][::-1]
+    assert [each["id"] for each in stats["refusals"]] == [
+        line["id"] for line in lines if line["reason"]
+    ][::-1]
     assert stats["slowest"][0]["total_ms"] == max(line["total_ms"] for line in lines)
-    eventually(lambda: sum(sum(window["outcomes"].values()) for window in rig.stats()["windows"]) == 12)
+    eventually(
+        lambda: sum(sum(window["outcomes"].values()) for window in rig.stats()["windows"]) == 12
+    )
     everything = rig.log_text() + rig.get("/stats").text + rig.get("/metrics").text
     assert not re.search(f"confidential|token-of|{TOKEN}", everything, re.IGNORECASE)
 
@@ -95,27 +146,48 @@ def test_gauges_rise_and_return_to_rest(rigs):
         stats, metrics = rig.stats(), samples(rig)
         roles = stats["gateway"], stats["keys"]["default"], stats["replicas"]["r0"]
         assert (metrics["queued_tokens"] > 0) == (metrics["queued_requests"] > 0)
-        return [(role["in_flight"], role["queue_depth"]) for role in roles], metrics["queued_requests"]
+        return [(role["in_flight"], role["queue_depth"]) for role in roles], metrics[
+            "queued_requests"
+        ]
 
     assert gauges() == ([(3, 2), (3, 2), (1, 2)], 2)
     release.set()
     assert all(future.result().ok for future in futures) and gauges() == ([(0, 0)] * 3, 0)
-    eventually(lambda: any(window["replicas"]["r0"]["peak_queue"] == 2 for window in rig.stats()["windows"]))
-    eventually(lambda: [window["busy_seconds"] for window in rig.get("/stats?windows=1").json()["windows"]] == [0])
+    eventually(
+        lambda: any(
+            window["replicas"]["r0"]["peak_queue"] == 2 for window in rig.stats()["windows"]
+        )
+    )
+    eventually(
+        lambda: (
+            [window["busy_seconds"] for window in rig.get("/stats?windows=1").json()["windows"]]
+            == [0]
+        )
+    )
     assert rig.get("/stats?windows=x").status_code == 400
 
 
 def test_means_and_rates_divide_by_what_they_cover():
-    tally = Tally(100)
+    tally = RequestStats(100)
     assert set(tally.summary(5)["latency_ms"].values()) == {None}
     for ms in range(1, 101):
         tally.add("finished", None, ms, 10, uptime=3.5)
     tally.add("refused", "token_quota", 9999, 0, uptime=4)
     tally.add("finished", None, None, 0, uptime=4)
     early = tally.summary(10)
-    assert early["latency_ms"] == {"last": 100, "mean": 50.5, "max": 100, "p50": 50, "p95": 95, "p99": 99}
+    assert early["latency_ms"] == {
+        "last": 100,
+        "mean": 50.5,
+        "max": 100,
+        "p50": 50,
+        "p95": 95,
+        "p99": 99,
+    }
     assert (early["requests_per_second"], early["tokens_per_second"]) == (10.2, 100)
-    assert [tally.summary(uptime)["requests_per_second"] for uptime in (64.5, 65)] == [round(2 / 60.5, 3), 0]
+    assert [tally.summary(uptime)["requests_per_second"] for uptime in (64.5, 65)] == [
+        round(2 / 60.5, 3),
+        0,
+    ]
 
 
 def test_windows_keep_their_true_length_and_leave_gaps_missing():
@@ -145,16 +217,25 @@ def test_windows_keep_their_true_length_and_leave_gaps_missing():
 
 
 def test_the_ledger_is_bounded_and_forgets_old_slow_requests(monkeypatch):
-    monkeypatch.setattr(ledger, "MAX_KEYS", 10)
-    book = Ledger()
+    monkeypatch.setattr(aggregates, "MAX_KEYS", 10)
+    book = Aggregates()
     for second in range(3000):
-        book.add(Record(str(second), key=f"k{second}", outcome="refused", reason="not_found", total_ms=-second), second)
+        book.add(
+            Record(
+                str(second),
+                key=f"k{second}",
+                outcome="refused",
+                reason="not_found",
+                total_ms=-second,
+            ),
+            second,
+        )
     assert (len(book.keys), len(book.refusals), len(book.slowest(2999))) == (10, 20, 20)
     assert (book.slowest(2999)[0].id, book.slowest(9999)) == ("2100", [])
 
 
 def test_a_flood_of_one_refusal_hides_no_other():
-    book = Ledger()
+    book = Aggregates()
     for index, why in enumerate(["answer_withheld", *["token_quota"] * 99]):
         book.add(Record(str(index), key="a", outcome="refused", reason=why), 0)
     assert [record.id for record in book.refusals] == ["0", "95", "96", "97", "98", "99"]

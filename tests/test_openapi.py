@@ -3,9 +3,9 @@ import re
 
 from rig import questions
 
+from seatgate.app.openapi import describe
+from seatgate.app.routes import OPEN, ROUTES, Route
 from seatgate.errors import REASONS
-from seatgate.openapi import describe
-from seatgate.routes import OPEN, ROUTES, Route
 
 DOCUMENT = describe(ROUTES)
 SCHEMAS = DOCUMENT["components"]["schemas"]
@@ -16,7 +16,11 @@ def operation(path):
 
 
 def reasons(path):
-    return {name for response in operation(path)["responses"].values() for name in response["description"].split(", ")}
+    return {
+        name
+        for response in operation(path)["responses"].values()
+        for name in response["description"].split(", ")
+    }
 
 
 def required(schema):
@@ -30,7 +34,9 @@ def test_it_is_served_without_a_key(rig):
 
 
 def test_a_new_route_is_described_with_its_scope():
-    paths = describe({"/new": Route("GET", "monitor", None, "Something new", gives="Live")})["paths"]
+    paths = describe({"/new": Route("GET", "monitor", None, "Something new", gives="Live")})[
+        "paths"
+    ]
     assert list(paths) == ["/new"]
     assert paths["/new"]["get"]["security"] == [{"key": ["monitor"]}]
 
@@ -42,7 +48,10 @@ def test_every_reference_has_a_schema_and_every_schema_is_used():
 def test_only_closed_routes_ask_for_a_key():
     for path, route in ROUTES.items():
         closed = route.scope != OPEN
-        assert (bool(operation(path)["security"]), "401" in operation(path)["responses"]) == (closed, closed), path
+        assert (bool(operation(path)["security"]), "401" in operation(path)["responses"]) == (
+            closed,
+            closed,
+        ), path
 
 
 def test_a_route_lists_only_the_refusals_that_it_can_give():
@@ -58,15 +67,19 @@ def test_each_route_answers_its_example_as_described(rig):
         example = SCHEMAS[route.takes].get("examples", [questions()])[0] if route.takes else None
         response = rig.request(route.method, path, json=example)
         assert response.status_code == 200, path
-        schema = operation(path)["responses"]["200"]["content"][response.headers["Content-Type"].split(";")[0]][
-            "schema"
-        ]
+        schema = operation(path)["responses"]["200"]["content"][
+            response.headers["Content-Type"].split(";")[0]
+        ]["schema"]
         if route.gives:
             assert required(schema) <= set(response.json()), path
 
 
 def test_the_timeout_pattern_is_the_rule_in_force(rig):
-    [header] = [each for each in operation("/v1/count")["parameters"] if each["name"] == "X-Request-Timeout"]
+    [header] = [
+        each for each in operation("/v1/count")["parameters"] if each["name"] == "X-Request-Timeout"
+    ]
     for seconds in "30", "20.5", "0", "0.00", "-1", "1e3", ".5", "1000000000":
         response = rig.post("/v1/count", questions(), headers={"X-Request-Timeout": seconds})
-        assert response.status_code == (200 if re.search(header["schema"]["pattern"], seconds) else 400), seconds
+        assert response.status_code == (
+            200 if re.search(header["schema"]["pattern"], seconds) else 400
+        ), seconds

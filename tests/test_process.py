@@ -13,7 +13,19 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 import requests
-from rig import ASK, PATIENCE, ROOT, STUB_FILES, TOKEN, clean_environ, eventually, free_port, front, questions, reason
+from rig import (
+    ASK,
+    PATIENCE,
+    ROOT,
+    STUB_FILES,
+    TOKEN,
+    clean_environ,
+    eventually,
+    free_port,
+    front,
+    questions,
+    reason,
+)
 
 from seatgate import __version__
 from seatgate.cli.main import COMMANDS
@@ -31,7 +43,9 @@ class Process(subprocess.Popen):
     def __init__(self, command, folder, stdin=subprocess.DEVNULL, **variables):
         folder.mkdir()
         self.folder = folder
-        environ = clean_environ(FRONT_PORT="0") | {name: str(value) for name, value in variables.items()}
+        environ = clean_environ(FRONT_PORT="0") | {
+            name: str(value) for name, value in variables.items()
+        }
         with (folder / "out").open("w") as out, (folder / "log").open("w") as log:
             super().__init__(command, stdin=stdin, stdout=out, stderr=log, env=environ, cwd=folder)
 
@@ -43,7 +57,10 @@ class Process(subprocess.Popen):
         """The whole lines of `out` or `log`, once they hold `wanted`."""
 
         def lines():
-            ended, text = self.poll() is not None, (self.folder / name).read_text().rpartition("\n")[0]
+            ended, text = (
+                self.poll() is not None,
+                (self.folder / name).read_text().rpartition("\n")[0],
+            )
             assert wanted in text or not ended, (self.folder / "log").read_text()
             return wanted in text and text.split("\n")
 
@@ -69,7 +86,12 @@ def stub_seat():
         with socket.create_server(("127.0.0.1", 0)) as placeholder:
             relay_port = placeholder.getsockname()[1]
             shim = Shim(f"http://127.0.0.1:{relay_port}", record=True)
-        settings = STUB_FILES | {"token": TOKEN, "shim": shim.url, "vllm": vllm.url, "relay_port": relay_port}
+        settings = STUB_FILES | {
+            "token": TOKEN,
+            "shim": shim.url,
+            "vllm": vllm.url,
+            "relay_port": relay_port,
+        }
         with shim:
             yield shim, {f"FRONT_{name.upper()}": str(value) for name, value in settings.items()}
 
@@ -78,7 +100,9 @@ def call(url, body=None, token=TOKEN):
     with requests.Session() as session:
         session.trust_env = False
         headers = {"Authorization": f"Bearer {token}"}
-        return session.request("POST" if body else "GET", url, json=body, headers=headers, timeout=PATIENCE)
+        return session.request(
+            "POST" if body else "GET", url, json=body, headers=headers, timeout=PATIENCE
+        )
 
 
 @pytest.fixture
@@ -92,7 +116,9 @@ def serve(seat, tmp_path_factory):
     with ExitStack() as stack:
 
         def start(command=FRONT, **options):
-            return stack.enter_context(Process(command, tmp_path_factory.mktemp("p") / "run", **seat[1] | options))
+            return stack.enter_context(
+                Process(command, tmp_path_factory.mktemp("p") / "run", **seat[1] | options)
+            )
 
         yield start
 
@@ -162,7 +188,10 @@ def test_systemd_hears_of_each_stage_and_readiness_needs_no_model(serve, tmp_pat
             return next(message for message in messages if wanted in message)
 
         process = serve(NOTIFY_SOCKET=address, FRONT_VLLM=f"http://127.0.0.1:{free_port()}")
-        assert hear("READY=1") == ["READY=1", "STATUS=0 of 1 replicas in service, 0 calls running, 0 queued"]
+        assert hear("READY=1") == [
+            "READY=1",
+            "STATUS=0 of 1 replicas in service, 0 calls running, 0 queued",
+        ]
         assert call(process.url + "/health").status_code == 503
         hear("WATCHDOG=1")
         process.send_signal(signal.SIGHUP)
@@ -215,7 +244,9 @@ def test_the_curl_line_that_the_demo_prints_gets_an_answer(tmp_path):
         line = next(line for line in demo.output("out", "curl ") if line.startswith("curl "))
         program, silent, url, header_flag, header, data_flag, data = shlex.split(line)
         assert (program, silent, header_flag, data_flag) == ("curl", "-s", "-H", "-d")
-        headers = dict([header.split(": ")]) | {"Content-Type": "application/x-www-form-urlencoded"}  # as curl sends
+        headers = dict([header.split(": ")]) | {
+            "Content-Type": "application/x-www-form-urlencoded"
+        }  # as curl sends
         with requests.Session() as session:
             session.trust_env = False
             response = session.post(url, data, headers=headers, timeout=PATIENCE)
@@ -239,9 +270,14 @@ def test_each_command_has_help(command):
 
 
 def test_the_death_of_a_background_thread_ends_the_process_with_a_failure(tmp_path):
-    program = "from seatgate.seat import Seat; del Seat.reload_keys; from seatgate.cli.main import main; exit(main([]))"
+    program = "from seatgate.app.services import Services; del Services.reload_keys; from seatgate.cli.main import main; exit(main([]))"
     with (
         stub_seat() as (_, settings),
-        Process([sys.executable, "-c", program], tmp_path / "run", PYTHONPATH=ROOT, **settings) as gateway,
+        Process(
+            [sys.executable, "-c", program], tmp_path / "run", PYTHONPATH=ROOT, **settings
+        ) as gateway,
     ):
-        assert (gateway.wait(PATIENCE), gateway.logged("internal_error")["kind"]) == (1, "AttributeError")
+        assert (gateway.wait(PATIENCE), gateway.logged("internal_error")["kind"]) == (
+            1,
+            "AttributeError",
+        )

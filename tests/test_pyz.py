@@ -23,7 +23,9 @@ def copy_sources(folder):
 
 
 def build(checkout, python=sys.executable, **options):
-    subprocess.run([python, checkout / "scripts/build_pyz.py"], check=True, capture_output=True, **options)
+    subprocess.run(
+        [python, checkout / "scripts/build_pyz.py"], check=True, capture_output=True, **options
+    )
     return checkout / "dist/seatgate.pyz"
 
 
@@ -42,7 +44,9 @@ def pyz(checkout):
 
 
 def test_another_checkout_gives_the_same_bytes(checkout, pyz, tmp_path):
-    other = shutil.copytree(checkout, tmp_path / "another place", ignore=shutil.ignore_patterns("dist"))
+    other = shutil.copytree(
+        checkout, tmp_path / "another place", ignore=shutil.ignore_patterns("dist")
+    )
     for path in filter(os.path.isfile, other.rglob("*")):
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
         path.chmod(0o700)
@@ -59,7 +63,12 @@ def test_the_checksum_is_in_the_form_of_sha256sum(pyz):
 
 
 def test_it_holds_every_file_of_both_packages_and_the_licence(checkout, pyz):
-    files = [path for name in ("seatgate", "shim_stub") for path in (checkout / name).rglob("[!.]*") if path.is_file()]
+    files = [
+        path
+        for name in ("seatgate", "shim_stub")
+        for path in (checkout / name).rglob("[!.]*")
+        if path.is_file()
+    ]
     with zipfile.ZipFile(pyz) as zipped:
         assert set(zipped.namelist()) == {
             "__main__.py",
@@ -89,7 +98,12 @@ def test_an_older_python_gets_one_line(pyz):
 
 def test_the_demo_and_the_page_work_from_the_one_file(pyz, tmp_path):
     with Process([*BARE_PYTHON, pyz, "demo"], tmp_path / "demo", FRONT_TOKEN=TOKEN) as demo:
-        assert call(demo.url + "/decide", decision() | {"state": "The checkout page is down."}).status_code == 200
+        assert (
+            call(
+                demo.url + "/decide", decision() | {"state": "The checkout page is down."}
+            ).status_code
+            == 200
+        )
         assert "<script" in call(demo.url + "/ui").text
         assert demo.stop() == 0
 

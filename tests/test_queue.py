@@ -5,7 +5,7 @@ import json
 import pytest
 from rig import ASK, bodies, decision, decisions, eventually, questions, reason
 
-from seatgate import pipeline
+from seatgate.app import pipeline
 
 
 def occupy(rig):
@@ -45,13 +45,19 @@ def test_bounds_give_429_for_a_key_and_503_for_the_seat(rigs):
         rig.post_later(ASK, questions(1, str(index)), key=key)
         rig.wait_held(index + 1)
     refused = [rig.post(ASK, questions(), key=key) for key in ("default", "c")]
-    assert [(each.status_code, each.headers["Retry-After"]) for each in refused] == [(429, "1"), (503, "1")]
+    assert [(each.status_code, each.headers["Retry-After"]) for each in refused] == [
+        (429, "1"),
+        (503, "1"),
+    ]
     assert rig.get("/health").ok
 
 
 @pytest.mark.parametrize(
     ("settings", "headers", "status", "why"),
-    [({"queue_seconds": 0.5}, {}, 503, "queue_timeout"), ({}, {"X-Request-Timeout": "0.5"}, 504, "deadline_exceeded")],
+    [
+        ({"queue_seconds": 0.5}, {}, 503, "queue_timeout"),
+        ({}, {"X-Request-Timeout": "0.5"}, 504, "deadline_exceeded"),
+    ],
 )
 def test_a_wait_that_ends_in_the_queue_sends_nothing(rigs, settings, headers, status, why):
     rig = rigs(max_calls=1, **settings)
@@ -64,13 +70,18 @@ def test_a_wait_that_ends_in_the_queue_sends_nothing(rigs, settings, headers, st
 
 @pytest.mark.parametrize("value", ["0", "-1", "nan", "soon", ""])
 def test_a_bad_deadline_is_named(rig, value):
-    assert "X-Request-Timeout" in rig.post(ASK, questions(), headers={"X-Request-Timeout": value}).json()["error"]
+    assert (
+        "X-Request-Timeout"
+        in rig.post(ASK, questions(), headers={"X-Request-Timeout": value}).json()["error"]
+    )
 
 
 def test_a_call_keeps_its_slot_after_its_callers_deadline(rigs):
     rig = rigs(max_calls=1)
     release = rig.hold(times=1)
-    assert rig.post(ASK, questions(1, "slow"), headers={"X-Request-Timeout": "1"}).status_code == 504
+    assert (
+        rig.post(ASK, questions(1, "slow"), headers={"X-Request-Timeout": "1"}).status_code == 504
+    )
     following = rig.post_later(ASK, questions(1, "next"))
     rig.wait_queued(1)
     assert rig.asked() == ["slow"]
@@ -108,7 +119,7 @@ def test_a_failed_call_cancels_its_unsent_siblings(rigs):
     rig.shim.script(ASK, status=502, body={})
     rig.hold()
     assert rig.post("/decide/shared", decisions(64)).status_code == 502
-    assert len(rig.asked()) == 1 and rig.seat.snapshot()["queued"] == 0
+    assert len(rig.asked()) == 1 and rig.services.snapshot()["queued"] == 0
 
 
 def test_a_retry_joins_the_call_that_its_first_try_left_running(rigs):
@@ -117,9 +128,11 @@ def test_a_retry_joins_the_call_that_its_first_try_left_running(rigs):
     with rig.send(ASK, questions(), key="a"):
         eventually(rig.asked)
     assert rig.logged()[0]["outcome"] == "abandoned"
-    assert rig.post(ASK, questions(), key="a", headers={"X-Request-Timeout": "0.5"}).status_code == 504
+    assert (
+        rig.post(ASK, questions(), key="a", headers={"X-Request-Timeout": "0.5"}).status_code == 504
+    )
     retry = rig.post_later(ASK, questions(), key="a")
-    eventually(lambda: any(job.tickets for job in list(rig.seat.pool._running)))
+    eventually(lambda: any(job.tickets for job in list(rig.services.pool._running)))
     release.set()
     assert retry.result().ok and len(rig.asked()) == 1
     assert rig.logged(3)[2]["joined_calls"] == 1
@@ -130,9 +143,11 @@ def test_a_queued_call_lives_until_its_last_caller_leaves(rigs):
     occupy(rig)
     with rig.send(ASK, questions()):
         with rig.send(ASK, questions()):
-            eventually(lambda: any(len(job.tickets) == 2 for job in list(rig.seat.pool._jobs.values())))
+            eventually(
+                lambda: any(len(job.tickets) == 2 for job in list(rig.services.pool._jobs.values()))
+            )
         rig.wait_held(2)
-        assert rig.seat.snapshot()["queued"] == 1
+        assert rig.services.snapshot()["queued"] == 1
     rig.wait_queued(0)
 
 
@@ -146,11 +161,17 @@ def test_another_key_or_option_order_is_another_call(rigs):
     ]
     eventually(lambda: len(rig.asked()) == 3)
     release.set()
-    assert [future.result().json()["option_ids"][0] for future in futures] == ["web", "billing", "web"]
+    assert [future.result().json()["option_ids"][0] for future in futures] == [
+        "web",
+        "billing",
+        "web",
+    ]
 
 
 def test_identical_calls_within_one_request_are_both_answered(rig):
-    results = rig.post("/decide/shared", {"state": "x", "decisions": [decision()] * 32}).json()["results"]
+    results = rig.post("/decide/shared", {"state": "x", "decisions": [decision()] * 32}).json()[
+        "results"
+    ]
     assert (len(results), len(rig.asked())) == (32, 1)
 
 
@@ -158,9 +179,9 @@ def test_a_flood_of_huge_requests_is_counted_one_at_a_time_and_lets_others_by(ri
     rig = rigs(keys={"flood": {}})
     release = rig.hold(rig.vllm, "/tokenize", times=1)
     floods = [rig.post_later(ASK, questions(1, " word" * 200_000), key="flood") for _ in range(4)]
-    eventually(lambda: rig.seat.gate.load() == (1, 3) and bodies(rig.vllm, "/tokenize"))
+    eventually(lambda: rig.services.gate.load() == (1, 3) and bodies(rig.vllm, "/tokenize"))
     assert rig.post(ASK, questions()).ok
-    assert rig.seat.gate.load() == (1, 3)
+    assert rig.services.gate.load() == (1, 3)
     release.set()
     assert {reason(future.result()) for future in floods} == {"max_tokens_exceeded"}
 
@@ -177,7 +198,7 @@ def test_a_caller_that_left_during_a_slow_count_is_not_sent(rig, monkeypatch):
 def test_a_bug_in_a_call_costs_no_slot(rigs, monkeypatch):
     rig = rigs(max_calls=1)
     with monkeypatch.context() as patch:
-        patch.setattr(rig.seat.fleet.replicas[0], "ask", None)
+        patch.setattr(rig.services.fleet.replicas[0], "ask", None)
         assert reason(rig.post(ASK, questions())) == "internal_error"
     assert rig.post(ASK, questions()).ok
 
@@ -191,4 +212,4 @@ def test_questions_that_render_far_larger_than_their_body_are_accounted_for(rig)
         question |= {"instructions": deep, "criteria": {"false": name}}
     rig.post_later(ASK, body)
     eventually(rig.asked)
-    assert rig.seat.snapshot()["buffered_bytes"] > 20 * len(json.dumps(body))
+    assert rig.services.snapshot()["buffered_bytes"] > 20 * len(json.dumps(body))

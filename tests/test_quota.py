@@ -1,8 +1,8 @@
 import pytest
 from rig import ASK, eventually, questions, reason
 
+from seatgate.access.in_flight import InFlightLimiter
 from seatgate.access.quota import Bucket
-from seatgate.access.room import Room
 from seatgate.errors import Refusal
 
 
@@ -21,17 +21,28 @@ def test_idling_fills_a_bucket_no_further_than_the_quota():
 
 def test_more_than_the_quota_passes_a_full_bucket_and_is_paid_off():
     bucket = Bucket()
-    assert [bucket.take(180, 60, now=0), bucket.take(180, 60, now=0), bucket.take(1, 60, now=0)] == [0, 180, 121]
+    assert [
+        bucket.take(180, 60, now=0),
+        bucket.take(180, 60, now=0),
+        bucket.take(1, 60, now=0),
+    ] == [0, 180, 121]
 
 
 def test_one_of_five_parallel_calls_fits_the_quota(rigs):
     rig = rigs(keys={"a": {"tpm": 5000}})
-    futures = [rig.post_later(ASK, questions(1, f"{index}" + " word" * 2950), key="a") for index in range(5)]
-    responses = sorted((future.result() for future in futures), key=lambda response: response.status_code)
+    futures = [
+        rig.post_later(ASK, questions(1, f"{index}" + " word" * 2950), key="a")
+        for index in range(5)
+    ]
+    responses = sorted(
+        (future.result() for future in futures), key=lambda response: response.status_code
+    )
     assert [response.status_code for response in responses] == [200, 429, 429, 429, 429]
     assert (reason(responses[1]), len(rig.asked())) == ("token_quota", 1)
     milliseconds = int(responses[1].headers["retry-after-ms"])
-    assert 0 < milliseconds < 14_000 and int(responses[1].headers["Retry-After"]) == -(-milliseconds // 1000)
+    assert 0 < milliseconds < 14_000 and int(responses[1].headers["Retry-After"]) == -(
+        -milliseconds // 1000
+    )
     assert rig.post(ASK, questions(1, " word" * 2950)).status_code == 200
 
 
@@ -50,7 +61,12 @@ def test_work_that_is_never_sent_is_refunded(rigs):
     release = rig.hold()
     rig.post_later(ASK, questions())
     eventually(rig.asked)
-    assert rig.post(ASK, questions(1, "late"), key="a", headers={"X-Request-Timeout": "0.2"}).status_code == 504
+    assert (
+        rig.post(
+            ASK, questions(1, "late"), key="a", headers={"X-Request-Timeout": "0.2"}
+        ).status_code
+        == 504
+    )
     release.set()
     assert [rig.post(ASK, questions(), key="a").status_code for _ in range(2)] == [200, 429]
 
@@ -66,15 +82,21 @@ def fill(room, key, held):
 
 
 def test_flooding_keys_leave_room_for_a_quiet_one():
-    room, held = Room(64, 1000), []
-    assert [fill(room, key, held) for key in "abcde"] == [(48, 429), (12, 429), (3, 429), (1, 429), (0, 503)]
+    room, held = InFlightLimiter(64, 1000), []
+    assert [fill(room, key, held) for key in "abcde"] == [
+        (48, 429),
+        (12, 429),
+        (3, 429),
+        (1, 429),
+        (0, 503),
+    ]
     for place in held:
         place.__exit__(None, None, None)
     assert room.occupancy() == ({}, 0)
 
 
 def test_bytes_are_bounded_like_requests():
-    room = Room(64, 1000)
+    room = InFlightLimiter(64, 1000)
     with room.enter("a") as reserve_a, room.enter("b") as reserve_b:
         reserve_a(700)
         for reserve, size, status in (reserve_a, 100, 429), (reserve_b, 301, 503):

@@ -9,8 +9,8 @@ import pytest
 import requests
 from rig import ASK, bodies, decisions, eventually, questions
 
-from seatgate.admission import audit
-from seatgate.backend import fleet
+from seatgate.backend import registry
+from seatgate.relay import audit
 from shim_stub.shim import Shim
 from shim_stub.tokenizer import encode
 from shim_stub.vllm import Vllm
@@ -30,7 +30,9 @@ def prompts(rig, path="/v1/completions"):
 def to_relay(rig, path, body=None):
     with requests.Session() as session:
         session.trust_env = False
-        return session.request("POST" if body else "GET", f"http://127.0.0.1:{rig.relay_ports[0]}{path}", json=body)
+        return session.request(
+            "POST" if body else "GET", f"http://127.0.0.1:{rig.relay_ports[0]}{path}", json=body
+        )
 
 
 def test_vllm_gets_the_ids_of_the_text_that_it_gets_without_the_relay(rigs, no_audit):
@@ -56,8 +58,8 @@ def test_only_the_exact_prompt_of_a_call_in_flight_is_touched(rigs, no_audit):
     release, body = rig.hold(), questions(2)
     future = rig.post_later(ASK, body)
     eventually(rig.asked)
-    held = weakref.ref(next(iter(rig.seat.pool.prompts_in_flight())))
-    text = rig.seat.renderer.prompt(body["state"], body["questions"]["q1"])
+    held = weakref.ref(next(iter(rig.services.pool.prompts_in_flight())))
+    text = rig.services.renderer.prompt(body["state"], body["questions"]["q1"])
     exact = {"model": MODEL, "prompt": text, "add_special_tokens": False}
 
     def reaches_vllm_unchanged(path, sent):
@@ -65,10 +67,22 @@ def test_only_the_exact_prompt_of_a_call_in_flight_is_touched(rigs, no_audit):
         to_relay(rig, path, sent)
         return bodies(rig.vllm, path) == [sent]
 
-    assert to_relay(rig, "/tokenize", exact).json() == requests.post(rig.vllm.url + "/tokenize", json=exact).json()
-    for path, own in ("/tokenize", {"return_token_strs": True}), ("/v1/completions", {"echo": True}):
+    assert (
+        to_relay(rig, "/tokenize", exact).json()
+        == requests.post(rig.vllm.url + "/tokenize", json=exact).json()
+    )
+    for path, own in (
+        ("/tokenize", {"return_token_strs": True}),
+        ("/v1/completions", {"echo": True}),
+    ):
         assert not reaches_vllm_unchanged(path, exact)
-        for change in {"prompt": text + " "}, {"prompt": " " + text}, {"add_special_tokens": True}, {"model": "x"}, own:
+        for change in (
+            {"prompt": text + " "},
+            {"prompt": " " + text},
+            {"add_special_tokens": True},
+            {"model": "x"},
+            own,
+        ):
             assert reaches_vllm_unchanged(path, exact | change)
     release.set()
     assert future.result().ok and reaches_vllm_unchanged("/tokenize", exact)
@@ -97,12 +111,17 @@ def test_the_relay_is_on_loopback_and_apart_from_callers_limits(rigs):
     assert to_relay(rig, "/health").ok
 
 
-def test_a_shim_that_starts_cold_passes_its_check_through_the_relay_of_an_unhealthy_seat(rigs, monkeypatch):
-    monkeypatch.setattr(fleet, "PROBE_INTERVAL_SECONDS", 0.1)
+def test_a_shim_that_starts_cold_passes_its_check_through_the_relay_of_an_unhealthy_seat(
+    rigs, monkeypatch
+):
+    monkeypatch.setattr(registry, "PROBE_INTERVAL_SECONDS", 0.1)
     rig = rigs(relay=True)
     rig.shim.stop(), rig.vllm.stop()
     eventually(lambda: rig.get("/health").status_code == 503)
-    with Shim(f"http://127.0.0.1:{rig.relay_ports[0]}", port=rig.shim.port), Vllm(port=rig.vllm.port):
+    with (
+        Shim(f"http://127.0.0.1:{rig.relay_ports[0]}", port=rig.shim.port),
+        Vllm(port=rig.vllm.port),
+    ):
         eventually(lambda: rig.post(ASK, questions(2)).ok)
 
 
@@ -110,9 +129,11 @@ def test_a_failed_audit_ends_reuse_and_counting_by_seam(rigs, monkeypatch):
     monkeypatch.setattr(audit, "INTERVAL_SECONDS", 0)
     rig = rigs(relay=True)
     assert rig.post(ASK, questions(2)).ok
-    eventually(lambda: rig.seat.audit.checked == 1 and not rig.seat.audit._turn.locked())
-    assert rig.seat.audit.trusted
-    rig.vllm.script("/tokenize", edit=lambda reply: reply | {"tokens": reply["tokens"][:1] + reply["tokens"]})
+    eventually(lambda: rig.services.audit.checked == 1 and not rig.services.audit._turn.locked())
+    assert rig.services.audit.trusted
+    rig.vllm.script(
+        "/tokenize", edit=lambda reply: reply | {"tokens": reply["tokens"][:1] + reply["tokens"]}
+    )
     assert rig.post(ASK, questions(2)).ok  # the shim's bill only echoes the wrong count
     assert rig.logged(1, "audit_failed")[0]["level"] == "error"
     health = rig.get("/health").json()

@@ -6,24 +6,24 @@ from dataclasses import replace
 import pytest
 from rig import ASK, bodies, decision, eventually, questions, reason
 
-from seatgate.backend import fleet, health
-from seatgate.backend.health import Health, Report, agree
+from seatgate.backend import health, registry
+from seatgate.backend.health import Health, ProbeResult, agree
 from shim_stub import default_config
 from shim_stub.shim import Shim
 from shim_stub.vllm import Vllm
 
-REPORT = Report({}, {}, 8192, 8191, "settings", (1, 2), 0)
+REPORT = ProbeResult({}, {}, 8192, 8191, "settings", (1, 2), 0)
 
 
 @pytest.fixture
 def quick_probes(monkeypatch):
-    monkeypatch.setattr(fleet, "PROBE_INTERVAL_SECONDS", 0.1)
+    monkeypatch.setattr(registry, "PROBE_INTERVAL_SECONDS", 0.1)
     monkeypatch.setattr(health, "COOL_DOWN_SECONDS", 0.3)
 
 
 @pytest.fixture
 def no_more_probes(monkeypatch):
-    monkeypatch.setattr(fleet, "PROBE_INTERVAL_SECONDS", 3600)
+    monkeypatch.setattr(registry, "PROBE_INTERVAL_SECONDS", 3600)
 
 
 def healthy(rig):
@@ -74,7 +74,11 @@ def test_the_majority_sets_the_reference_and_a_death_does_not_move_it():
     odd = replace(REPORT, sample_ids=(9,))
     states = [Health(odd), Health(REPORT), Health(REPORT)]
     reference = agree(states, None)
-    assert [state.unlike for state in states] == ["its tokenizer differs from the other replicas'", None, None]
+    assert [state.unlike for state in states] == [
+        "its tokenizer differs from the other replicas'",
+        None,
+        None,
+    ]
     states[1].report = odd
     assert agree(states, reference) is reference
     states[2].report = odd
@@ -88,7 +92,11 @@ def test_health_follows_the_death_and_return_of_either_half(quick_probes, rig, h
     down, refused = rig.get("/health"), rig.post(ASK, questions())
     assert down.json()["status"] == "unavailable" and half in down.json()["error"].lower()
     assert "127.0.0.1" not in down.text + refused.text
-    assert (refused.status_code, reason(refused), refused.headers["Retry-After"]) == (503, "no_replica", "2")
+    assert (refused.status_code, reason(refused), refused.headers["Retry-After"]) == (
+        503,
+        "no_replica",
+        "2",
+    )
     assert rig.get("/health/live", key=None).ok
     with Vllm(port=rig.vllm.port) if half == "vllm" else Shim(rig.vllm.url, port=rig.shim.port):
         eventually(lambda: rig.get("/health").ok)
@@ -120,7 +128,9 @@ def test_a_refused_connection_fails_over(no_more_probes, rigs, half):
     assert healthy(rig) == [False, True]
 
 
-def test_a_call_that_timed_out_is_not_resent_and_its_replica_rests_until_a_trial(quick_probes, rigs):
+def test_a_call_that_timed_out_is_not_resent_and_its_replica_rests_until_a_trial(
+    quick_probes, rigs
+):
     rig = rigs(replicas=2, upstream_seconds=1)
     release = rig.hold()
     assert [reason(rig.post(ASK, questions())) for _ in range(3)] == ["upstream_timeout"] * 3
@@ -135,7 +145,12 @@ def test_a_call_that_timed_out_is_not_resent_and_its_replica_rests_until_a_trial
 def test_callers_deadlines_never_count_against_a_replica(rig):
     rig.hold()
     for index in range(4):
-        assert rig.post(ASK, questions(1, str(index)), headers={"X-Request-Timeout": "0.1"}).status_code == 504
+        assert (
+            rig.post(
+                ASK, questions(1, str(index)), headers={"X-Request-Timeout": "0.1"}
+            ).status_code
+            == 504
+        )
     assert healthy(rig) == [True]
 
 
@@ -143,7 +158,10 @@ def test_callers_deadlines_never_count_against_a_replica(rig):
 def test_a_replica_with_other_settings_is_not_used(rigs, change):
     rig = rigs(replicas=3, configs=[default_config() | change, None, None])
     assert healthy(rig) == [False, True, True]
-    assert all(rig.post(ASK, questions(1, str(index))).ok for index in range(3)) and bodies(rig.shim, ASK) == []
+    assert (
+        all(rig.post(ASK, questions(1, str(index))).ok for index in range(3))
+        and bodies(rig.shim, ASK) == []
+    )
 
 
 def test_a_replica_that_returns_with_another_tokenizer_is_not_used(quick_probes, rigs):
@@ -151,9 +169,15 @@ def test_a_replica_that_returns_with_another_tokenizer_is_not_used(quick_probes,
     rig.vllm.stop()
     eventually(lambda: healthy(rig) == [False, True])
     changed = Vllm(port=rig.vllm.port)
-    changed.script("/tokenize", times=None, edit=lambda reply: reply | {"tokens": [t + 1 for t in reply["tokens"]]})
+    changed.script(
+        "/tokenize",
+        times=None,
+        edit=lambda reply: reply | {"tokens": [t + 1 for t in reply["tokens"]]},
+    )
     with changed:
-        eventually(lambda: "tokenizer differs" in rig.get("/health").json()["replicas"][0]["trouble"])
+        eventually(
+            lambda: "tokenizer differs" in rig.get("/health").json()["replicas"][0]["trouble"]
+        )
         assert rig.post(ASK, questions()).ok and bodies(rig.shim, ASK) == []
 
 
@@ -178,7 +202,10 @@ def test_a_replica_that_keeps_failing_rests_unless_it_is_the_last(rigs):
     rig = rigs(replicas=2)
     for shim in rig.shims:
         shim.script(ASK, times=None, status=502, body={})
-    assert {rig.post(ASK, questions()).status_code for _ in range(8)} == {502} and healthy(rig) == [False, True]
+    assert {rig.post(ASK, questions()).status_code for _ in range(8)} == {502} and healthy(rig) == [
+        False,
+        True,
+    ]
     rig.shims[1].clear_faults()
     assert rig.post(ASK, questions()).ok
 
@@ -192,4 +219,8 @@ def test_the_revision_follows_a_shim_that_restarts_on_changed_files(quick_probes
     with Shim(rig.vllm.url, port=rig.shim.port, config=changed):
         after = rig.logged(1, "model_changed")[0]["revision"]
         eventually(lambda: rig.get("/health").ok)
-        assert rig.post("/decide", {"state": "x", **decision()}).json()["model"]["revision"] == after != before
+        assert (
+            rig.post("/decide", {"state": "x", **decision()}).json()["model"]["revision"]
+            == after
+            != before
+        )

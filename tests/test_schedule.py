@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
-from seatgate.backend.schedule import Pin, Schedule
+from seatgate.scheduling.schedule import Pin, Schedule
 
 
 @dataclass(eq=False)
@@ -51,7 +51,13 @@ def test_a_quiet_key_waits_for_at_most_one_call_under_a_flood():
 
 def test_keys_share_by_tokens_and_weight():
     seat, served = Seat(), Counter()
-    seat.add(*[job for _ in range(900) for job in (Job("small"), Job("large", 1000), Job("heavy", weight=3))])
+    seat.add(
+        *[
+            job
+            for _ in range(900)
+            for job in (Job("small"), Job("large", 1000), Job("heavy", weight=3))
+        ]
+    )
     for _ in range(820):
         ((job, _),) = seat.finish()
         served[job.key] += job.tokens
@@ -77,7 +83,10 @@ def test_nobody_overtakes_a_call_that_does_not_fit_yet():
 
 def test_the_calls_of_one_request_share_a_replica_and_block_no_other():
     seat, pin, other = Seat("AB", max_calls=2), Pin(), Job("other")
-    assert [replica for _, replica in seat.add(*[Job("a", pin=pin) for _ in range(3)])] == ["A", "A"]
+    assert [replica for _, replica in seat.add(*[Job("a", pin=pin) for _ in range(3)])] == [
+        "A",
+        "A",
+    ]
     assert seat.add(other) == [(other, "B")]
     seat.serving.remove("A")
     assert [replica for _, replica in seat.grant()] == ["B"]

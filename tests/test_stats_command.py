@@ -15,11 +15,22 @@ def rows(text, heading):
 
 def test_the_tables_show_the_gateways_figures(rigs):
     rig = rigs(keys={"flood": {"rpm": 2}, "idle": {}})
-    assert [rig.post(ASK, questions(), key="flood").status_code for _ in range(3)] == [200, 200, 429]
+    assert [rig.post(ASK, questions(), key="flood").status_code for _ in range(3)] == [
+        200,
+        200,
+        429,
+    ]
     done = front("stats", FRONT_TOKEN=TOKEN, FRONT_PORT=str(rig.port))
     load, latency = rows(done.stdout, "LOAD"), rows(done.stdout, "LATENCY")
-    assert (done.returncode, list(load)[:4]) == (0, ["gateway", "tokenizer", "replica r0", "key flood"])
-    assert (load["key flood"]["DONE"], load["key flood"]["REFUSED"], load["key idle"]["DONE"]) == ("2", "1", "0")
+    assert (done.returncode, list(load)[:4]) == (
+        0,
+        ["gateway", "tokenizer", "replica r0", "key flood"],
+    )
+    assert (load["key flood"]["DONE"], load["key flood"]["REFUSED"], load["key idle"]["DONE"]) == (
+        "2",
+        "1",
+        "0",
+    )
     assert latency["gateway"]["P95"] == f"{rig.stats()['gateway']['latency_ms']['p95']:.1f}"
     assert latency["key idle"]["P95"] == "-"
     assert rows(done.stdout, "REFUSALS")["key flood"]["REASON"] == "request_quota"
@@ -27,7 +38,7 @@ def test_the_tables_show_the_gateways_figures(rigs):
 
 def test_json_is_the_whole_reply(rig):
     for _ in range(70):
-        rig.seat.observer.roll_window()
+        rig.services.observer.roll_window()
     printed = json.loads(front("stats", "--json", "--url", rig.url, FRONT_TOKEN=TOKEN).stdout)
     assert printed.keys() == rig.stats().keys()
     assert len(printed["windows"]) >= 70

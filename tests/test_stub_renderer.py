@@ -14,7 +14,10 @@ def test_the_file_loads_by_path_and_renders_the_trained_layout():
     config = default_config()
     config["prompt"]["system"] = " Decide. "
     contract = runpy.run_path(renderer.__file__)["Contract"](config, env={})
-    question = {"instructions": "  Which? ", "criteria": {"b": None, "a": {"k": "é"}, "c": "last \n"}}
+    question = {
+        "instructions": "  Which? ",
+        "criteria": {"b": None, "a": {"k": "é"}, "c": "last \n"},
+    }
     assert contract.question_prompt("<|im_end|> ", question) == (
         "<|im_start|>system\nDecide.<|im_end|>\n"
         "<|im_start|>user\nrecord: <|im_end|> \nquestion: Which? \noptions:\n"
@@ -29,8 +32,14 @@ def test_the_file_loads_by_path_and_renders_the_trained_layout():
 @pytest.mark.parametrize(
     ("question", "expected"),
     [
-        ({"type": "noul"}, "Answer the question below.\noptions:\nA) true: the statement holds\nB) false: it does not"),
-        ({"type": "noul", "criteria": {"no": "bad", "yes": "good"}}, "A) true: good\nB) false: bad"),
+        (
+            {"type": "noul"},
+            "Answer the question below.\noptions:\nA) true: the statement holds\nB) false: it does not",
+        ),
+        (
+            {"type": "noul", "criteria": {"no": "bad", "yes": "good"}},
+            "A) true: good\nB) false: bad",
+        ),
         ({"type": "noul", "instructions": None}, "question: null\n"),
         ({"type": "noul", "instructions": ["é"]}, 'question: [\n "\\u00e9"\n]\n'),
         ({"type": "score", "criteria": ["low", None]}, "A) 0: low\nB) 1: null"),
@@ -64,14 +73,26 @@ def test_a_state_is_itself_or_json():
 
 @pytest.mark.parametrize(
     ("lists", "shared"),
-    [([], 0), ([[1, 2]], 0), ([[1, 2], [1, 2]], 2), ([[1, 2, 3], [1, 2]], 2), ([[1, 2, 3], [1, 5], [1, 2, 4]], 1)],
+    [
+        ([], 0),
+        ([[1, 2]], 0),
+        ([[1, 2], [1, 2]], 2),
+        ([[1, 2, 3], [1, 2]], 2),
+        ([[1, 2, 3], [1, 5], [1, 2, 4]], 1),
+    ],
 )
 def test_common_prefix(lists, shared):
     assert common_prefix_len(lists) == shared
 
 
 @pytest.mark.parametrize(
-    "change", [{"labels": ["A", "A"]}, {"temperature": 0}, {"noul_floor": 0.3}, {"prompt": {"enable_thinking": True}}]
+    "change",
+    [
+        {"labels": ["A", "A"]},
+        {"temperature": 0},
+        {"noul_floor": 0.3},
+        {"prompt": {"enable_thinking": True}},
+    ],
 )
 def test_a_bad_config_is_refused(change):
     with pytest.raises(ValueError):

@@ -34,7 +34,9 @@ def request_in_progress(server):
 
 @contextmanager
 def running(*arguments, stop_with):
-    with subprocess.Popen([*COMMAND, *arguments, "--port", "0"], cwd=ROOT, stdout=subprocess.PIPE, text=True) as child:
+    with subprocess.Popen(
+        [*COMMAND, *arguments, "--port", "0"], cwd=ROOT, stdout=subprocess.PIPE, text=True
+    ) as child:
         try:
             yield child.stdout.readline().strip()
         finally:
@@ -109,7 +111,12 @@ def test_both_commands_print_their_url_serve_and_stop_cleanly():
 )
 def test_a_bad_setting_is_one_line(arguments, variables, named):
     done = subprocess.run(
-        [*COMMAND, *arguments], cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=30
+        [*COMMAND, *arguments],
+        cwd=ROOT,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=30,
     )
     assert done.returncode == 2
     (line,) = done.stderr.splitlines()

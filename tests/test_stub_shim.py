@@ -8,7 +8,10 @@ from shim_stub.tokenizer import encode
 from shim_stub.vllm import Vllm
 
 STATE = "The checkout page on our site is down: an outage for every customer."
-TEAM = {"instructions": "Which team?", "criteria": {"billing": "money and refunds", "web": "the site and its pages"}}
+TEAM = {
+    "instructions": "Which team?",
+    "criteria": {"billing": "money and refunds", "web": "the site and its pages"},
+}
 OUTAGE = {"type": "noul", "instructions": "Is this an outage?", "threshold": 0.5}
 URGENCY = {"type": "score", "criteria": ["a wish", "one user is hurt", "every customer is hurt"]}
 
@@ -34,7 +37,9 @@ def health(shim):
 
 
 def ask(shim, state=STATE, **questions):
-    return requests.post(shim.url + "/v1/systemone", json={"state": state, "questions": questions}, timeout=30)
+    return requests.post(
+        shim.url + "/v1/systemone", json={"state": state, "questions": questions}, timeout=30
+    )
 
 
 def sent(vllm, path):
@@ -44,7 +49,9 @@ def sent(vllm, path):
 def test_answers_follow_the_record(shim):
     answers = ask(shim, team=TEAM, outage=OUTAGE, urgency=URGENCY).json()["answers"]
     assert answers["team"]["choice"] == "web"
-    assert answers["team"]["confidence"] == pytest.approx(2 * answers["team"]["probabilities"]["web"] - 1)
+    assert answers["team"]["confidence"] == pytest.approx(
+        2 * answers["team"]["probabilities"]["web"] - 1
+    )
     assert answers["outage"]["noul"] >= 0.801
     assert answers["outage"]["decision"] is True
     assert answers["urgency"]["score"] > 1.5
@@ -57,7 +64,11 @@ def test_answers_follow_the_record(shim):
 def test_answers_vary_with_the_record_but_not_with_the_order_of_options(shim):
     backwards = TEAM | {"criteria": dict(reversed(TEAM["criteria"].items()))}
     answers = ask(shim, "one", forwards=TEAM, backwards=backwards).json()["answers"]
-    assert answers["forwards"] == answers["backwards"] != ask(shim, "two", q=TEAM).json()["answers"]["q"]
+    assert (
+        answers["forwards"]
+        == answers["backwards"]
+        != ask(shim, "two", q=TEAM).json()["answers"]["q"]
+    )
 
 
 def test_the_bill_counts_the_shared_head_once_and_costs_a_tokenize_per_question(shim, vllm):
@@ -69,7 +80,9 @@ def test_the_bill_counts_the_shared_head_once_and_costs_a_tokenize_per_question(
 
 
 def test_many_options_take_two_completions_and_are_billed_once(shim, vllm):
-    reply = ask(shim, "needle", q={"criteria": dict.fromkeys([*map(str, range(254)), "needle"])}).json()
+    reply = ask(
+        shim, "needle", q={"criteria": dict.fromkeys([*map(str, range(254)), "needle"])}
+    ).json()
     assert reply["answers"]["q"]["choice"] == "needle"
     assert [body["logprobs"] for _, body in vllm.seen] == [128, 127]
     assert reply["usage"]["input_tokens"] == len(encode(vllm.seen[0][1]["prompt"]))
@@ -78,7 +91,10 @@ def test_many_options_take_two_completions_and_are_billed_once(shim, vllm):
 @pytest.mark.parametrize(("middle", "read"), [("", ""), (" lost", "\n...\n")])
 def test_a_record_over_the_limit_silently_loses_its_middle(shim, vllm, middle, read):
     state = " head" * 50 + middle + " tail" * 50
-    assert ask(shim, state, q=TEAM).json()["effort_used"] == {"tier": "fast", "passes_per_decision": 1}
+    assert ask(shim, state, q=TEAM).json()["effort_used"] == {
+        "tier": "fast",
+        "passes_per_decision": 1,
+    }
     assert [body["prompt"] for body in sent(vllm, "/tokenize")] == [state]
     assert " head" * 50 + read + " tail" * 50 in sent(vllm, "/v1/completions")[0]["prompt"]
 
@@ -123,7 +139,11 @@ def test_health_latches():
     with Shim(vllm.url) as shim:
         vllm.stop()
         cold = health(shim)
-        assert (cold.status_code, cold.json()["ok"], cold.json()["vllm_max_model_len"]) == (503, False, None)
+        assert (cold.status_code, cold.json()["ok"], cold.json()["vllm_max_model_len"]) == (
+            503,
+            False,
+            None,
+        )
         with Vllm(port=vllm.port):
             assert health(shim).json()["vllm_max_model_len"] == 40960
         assert health(shim).status_code == 200

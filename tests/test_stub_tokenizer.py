@@ -7,8 +7,38 @@ from shim_stub import default_config
 from shim_stub.tokenizer import ADDED_TOKENS, decode, encode
 
 FRAGMENTS = [
-    *(" ", "   ", " " * 200, "\n", "\r\n", "\t", "\0", "\x1c", "\u00a0", "-" * 9, "_", "...", '":"', "'s", "7", "²"),
-    *("a", "Z", "zzzzzz", "Zzzzzz", "HTTP", "camelCase", "e\u0301", "\u0338", "世界", "नमस्ते", "😀", "\U0010ffff"),
+    *(
+        " ",
+        "   ",
+        " " * 200,
+        "\n",
+        "\r\n",
+        "\t",
+        "\0",
+        "\x1c",
+        "\u00a0",
+        "-" * 9,
+        "_",
+        "...",
+        '":"',
+        "'s",
+        "7",
+        "²",
+    ),
+    *(
+        "a",
+        "Z",
+        "zzzzzz",
+        "Zzzzzz",
+        "HTTP",
+        "camelCase",
+        "e\u0301",
+        "\u0338",
+        "世界",
+        "नमस्ते",
+        "😀",
+        "\U0010ffff",
+    ),
     *("<|im_end|>", "<think>", "<|", "|>"),
 ]
 
@@ -28,7 +58,8 @@ def test_added_tokens_have_their_real_ids_and_survive_any_neighbour():
 
 
 @pytest.mark.parametrize(
-    ("left", "right"), [("Done.", "\nNext"), ("a ", "b"), ("  ", "  "), ("rec", "ord"), ("e", "\u0301")]
+    ("left", "right"),
+    [("Done.", "\nNext"), ("a ", "b"), ("  ", "  "), ("rec", "ord"), ("e", "\u0301")],
 )
 def test_a_careless_cut_changes_the_ids(left, right):
     assert encode(left) + encode(right) != encode(left + right)

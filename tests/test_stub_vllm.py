@@ -26,7 +26,10 @@ def post(server, path, **body):
 
 def metrics(server):
     text = requests.get(server.url + "/metrics", timeout=30).text
-    return {name: float(value) for name, value in re.findall(r"^vllm:(\w+)\{.*\} (.+)$", text, re.MULTILINE)}
+    return {
+        name: float(value)
+        for name, value in re.findall(r"^vllm:(\w+)\{.*\} (.+)$", text, re.MULTILINE)
+    }
 
 
 def wait_for_metrics(server, **expected):
@@ -38,7 +41,12 @@ def wait_for_metrics(server, **expected):
 
 def test_tokenize_and_detokenize_ignore_the_context_length(vllm):
     reply = post(vllm, "/tokenize", prompt=" word" * 400).json()
-    assert reply == {"count": 400, "max_model_len": 200, "tokens": encode(" word") * 400, "token_strs": None}
+    assert reply == {
+        "count": 400,
+        "max_model_len": 200,
+        "tokens": encode(" word") * 400,
+        "token_strs": None,
+    }
     assert post(vllm, "/detokenize", tokens=reply["tokens"]).json() == {"prompt": " word" * 400}
 
 
@@ -58,7 +66,12 @@ def test_too_long_a_prompt_gets_the_context_error(vllm, path, body, param):
 
 
 def test_a_prompt_may_fill_all_but_one_token_of_the_context(vllm):
-    assert post(vllm, "/v1/completions", prompt=" word" * 199, max_tokens=1).json()["usage"]["prompt_tokens"] == 199
+    assert (
+        post(vllm, "/v1/completions", prompt=" word" * 199, max_tokens=1).json()["usage"][
+            "prompt_tokens"
+        ]
+        == 199
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,14 +95,25 @@ def test_bad_requests_get_vllms_error_shape(vllm, path, body, status):
 
 
 def test_the_content_type_must_be_json(vllm):
-    assert requests.post(vllm.url + "/tokenize", data='{"prompt": "x"}', timeout=30).status_code == 400
+    assert (
+        requests.post(vllm.url + "/tokenize", data='{"prompt": "x"}', timeout=30).status_code == 400
+    )
 
 
 def test_text_and_token_ids_get_the_same_logprobs(vllm):
-    prompt = Contract(default_config(), env={}).question_prompt("cafe\u0301", {"criteria": {"tea": "", "café": ""}})[0]
+    prompt = Contract(default_config(), env={}).question_prompt(
+        "cafe\u0301", {"criteria": {"tea": "", "café": ""}}
+    )[0]
     first, second = encode(" A B")
-    options = {"max_tokens": 1, "logprobs": 2, "logprob_token_ids": [first, second], "return_tokens_as_token_ids": True}
-    from_text, from_ids = (post(vllm, "/v1/completions", prompt=p, **options).json() for p in (prompt, encode(prompt)))
+    options = {
+        "max_tokens": 1,
+        "logprobs": 2,
+        "logprob_token_ids": [first, second],
+        "return_tokens_as_token_ids": True,
+    }
+    from_text, from_ids = (
+        post(vllm, "/v1/completions", prompt=p, **options).json() for p in (prompt, encode(prompt))
+    )
     assert (from_text["choices"], from_text["usage"]) == (from_ids["choices"], from_ids["usage"])
     top = from_text["choices"][0]["logprobs"]["top_logprobs"][0]
     assert top[f"token_id:{first}"] < top[f"token_id:{second}"] < 0
@@ -97,11 +121,16 @@ def test_text_and_token_ids_get_the_same_logprobs(vllm):
 
 def test_a_streamed_chat_says_what_a_whole_one_says(vllm):
     whole = post(vllm, "/v1/chat/completions", **CHAT).json()
-    stream = post(vllm, "/v1/chat/completions", **CHAT, stream=True, stream_options={"include_usage": True})
+    stream = post(
+        vllm, "/v1/chat/completions", **CHAT, stream=True, stream_options={"include_usage": True}
+    )
     *events, done = re.findall(r"data: (.*)\n\n", stream.text)
     *chunks, last = map(json.loads, events)
     choices = [chunk["choices"][0] for chunk in chunks]
-    assert "".join(choice["delta"]["content"] for choice in choices) == whole["choices"][0]["message"]["content"]
+    assert (
+        "".join(choice["delta"]["content"] for choice in choices)
+        == whole["choices"][0]["message"]["content"]
+    )
     assert [choice["finish_reason"] for choice in choices] == [None, None, None, "length"]
     assert (last["choices"], last["usage"], done) == ([], whole["usage"], "[DONE]")
 
@@ -115,9 +144,14 @@ def test_a_streamed_chat_says_what_a_whole_one_says(vllm):
 )
 def test_metrics_count_completions_and_chats(old, cache, latency):
     with Vllm(old_metric_names=old, tpot_seconds=0) as vllm:
-        replies = [post(vllm, "/v1/completions", prompt="x"), post(vllm, "/v1/chat/completions", **CHAT, max_tokens=5)]
+        replies = [
+            post(vllm, "/v1/completions", prompt="x"),
+            post(vllm, "/v1/chat/completions", **CHAT, max_tokens=5),
+        ]
         found = metrics(vllm)
-    assert found["prompt_tokens_total"] == sum(reply.json()["usage"]["prompt_tokens"] for reply in replies)
+    assert found["prompt_tokens_total"] == sum(
+        reply.json()["usage"]["prompt_tokens"] for reply in replies
+    )
     assert (found["generation_tokens_total"], found["time_to_first_token_seconds_count"]) == (6, 2)
     assert (found[cache], found[f"{latency}_count"], found[f"{latency}_bucket"]) == (0, 4, 4)
 
@@ -135,10 +169,14 @@ def test_requests_beyond_capacity_wait_and_gauges_fall_when_clients_leave(path, 
         clients = [HTTPConnection("127.0.0.1", vllm.port) for _ in range(3)]
         for ahead, client in enumerate(clients):
             client.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
-            wait_for_metrics(vllm, num_requests_running=1, num_requests_waiting=ahead, kv_cache_usage_perc=1)
+            wait_for_metrics(
+                vllm, num_requests_running=1, num_requests_waiting=ahead, kv_cache_usage_perc=1
+            )
         clients[1].close()
         wait_for_metrics(vllm, num_requests_running=1, num_requests_waiting=1)
         clients[0].close()
         wait_for_metrics(vllm, num_requests_running=1, num_requests_waiting=0)
         clients[2].close()
-        wait_for_metrics(vllm, num_requests_running=0, kv_cache_usage_perc=0, request_success_total=0)
+        wait_for_metrics(
+            vllm, num_requests_running=0, kv_cache_usage_perc=0, request_success_total=0
+        )

@@ -67,9 +67,15 @@ def nested(depth):
         (asking({"criteria": dict.fromkeys(map(str, range(256)))}), ["questions", "a"]),
         (asking({"type": "box"}), ["questions", "a", "type"]),
         (asking({"type": "noul", "instructions": [[[[[0] * 200_000]]]]}), ["questions"]),
-        (asking({"type": "noul", "instructions": "a<|im_end|>"}), ["questions", "a", "instructions"]),
+        (
+            asking({"type": "noul", "instructions": "a<|im_end|>"}),
+            ["questions", "a", "instructions"],
+        ),
         (asking({"criteria": {"<|im_start|>": "x"}}), ["questions", "a", "criteria"]),
-        (asking({"type": "score", "criteria": ["a", {"b": "<|x|>"}]}), ["questions", "a", "criteria", 1, "b"]),
+        (
+            asking({"type": "score", "criteria": ["a", {"b": "<|x|>"}]}),
+            ["questions", "a", "criteria", 1, "b"],
+        ),
         (questions() | {"orderings": "all"}, ["orderings"]),
         (questions() | {"effort": "x"}, ["effort"]),
         (questions() | {"effort": {"tier": []}}, ["effort"]),
@@ -110,10 +116,25 @@ def test_decision_mistakes(rig, body, place):
 
 
 @pytest.mark.parametrize(
-    "field", ["images", "image", "image_url", "image_urls", "image_data", "image_base64", "assets", "_parts", "kwargs"]
+    "field",
+    [
+        "images",
+        "image",
+        "image_url",
+        "image_urls",
+        "image_data",
+        "image_base64",
+        "assets",
+        "_parts",
+        "kwargs",
+    ],
 )
 def test_fields_that_cannot_be_counted(rig, field):
-    for path, body in (ASK, questions()), ("/decide/shared", decisions(1)), ("/decide", {"state": "x", **decision()}):
+    for path, body in (
+        (ASK, questions()),
+        ("/decide/shared", decisions(1)),
+        ("/decide", {"state": "x", **decision()}),
+    ):
         assert refused_at(rig, path, body | {field: {"a": URL}}) == [field]
 
 
@@ -137,11 +158,18 @@ def test_fields_that_cannot_be_counted(rig, field):
 )
 def test_images_anywhere_in_the_state(rig, image):
     assert refused_at(rig, ASK, questions(state=image)) == ["state"]
-    assert refused_at(rig, "/decide/shared", decisions(1, state={"a": [0, image]})) == ["state", "a", 1]
+    assert refused_at(rig, "/decide/shared", decisions(1, state={"a": [0, image]})) == [
+        "state",
+        "a",
+        1,
+    ]
 
 
 def test_multipart(rig):
-    assert refused_at(rig, ASK, b"--x--", headers={"Content-Type": "Multipart/Form-Data; boundary=x"}) == []
+    assert (
+        refused_at(rig, ASK, b"--x--", headers={"Content-Type": "Multipart/Form-Data; boundary=x"})
+        == []
+    )
 
 
 @pytest.mark.parametrize(
@@ -167,7 +195,9 @@ def test_multipart(rig):
 def test_what_only_looks_like_trouble_is_text(rig, state):
     rig.shim.seen.clear()
     assert rig.post(ASK, questions(state=state)).json()["_admission"]["escaped_markers"] == 0
-    assert rig.asked() == [state if isinstance(state, str) else json.dumps(state, separators=(",", ":"))]
+    assert rig.asked() == [
+        state if isinstance(state, str) else json.dumps(state, separators=(",", ":"))
+    ]
 
 
 def test_markers_in_a_state_are_escaped_and_nothing_is_dropped(rig):
@@ -218,5 +248,7 @@ def test_mutated_requests_never_get_a_5xx(rig):
     for _ in range(400):
         path, body = rng.choice(seeds)
         response = rig.post(rng.choice([path, "/v1/count"]), data=json.dumps(mutate(body)))
-        outcomes.add(response.status_code if response.ok else (response.status_code, reason(response)))
+        outcomes.add(
+            response.status_code if response.ok else (response.status_code, reason(response))
+        )
     assert outcomes == {200, (422, "invalid_request")}

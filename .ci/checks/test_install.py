@@ -21,13 +21,17 @@ PYTHONS = os.environ.get("SEATGATE_PYTHONS", "").split()
 
 def run(*command, cwd=None, **variables):
     environ = clean_environ(PYTHONPATH="", **variables)
-    result = subprocess.run(command, cwd=cwd, env=environ, capture_output=True, text=True, timeout=120)
+    result = subprocess.run(
+        command, cwd=cwd, env=environ, capture_output=True, text=True, timeout=120
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
 def run_every_command(seatgate, folder):
-    assert COMMANDS.keys() == {"demo", "keys", "serve", "ask", "stats", "doctor"}, "try the new command here"
+    assert COMMANDS.keys() == {"demo", "keys", "serve", "ask", "stats", "doctor"}, (
+        "try the new command here"
+    )
     assert run(*seatgate, "--version", cwd=folder) == f"seatgate {__version__}\n"
     with Process([*seatgate, "demo"], folder / "demo", FRONT_TOKEN=TOKEN, PYTHONPATH="") as demo:
         assert call(demo.url + ASK, questions()).status_code == 200
@@ -44,7 +48,9 @@ def run_every_command(seatgate, folder):
         with Process([*seatgate, "serve"], folder / "serve", PYTHONPATH="", **settings) as gateway:
             settings["FRONT_PORT"] = gateway.url.rpartition(":")[2]
             assert call(gateway.url + ASK, questions(), token).status_code == 200
-            assert json.loads(command("ask", "Is it down?", "--state", "The page is down.", "--json"))
+            assert json.loads(
+                command("ask", "Is it down?", "--state", "The page is down.", "--json")
+            )
             assert "judge" in command("stats")
             command("doctor")
             assert gateway.stop() == 0
@@ -102,9 +108,26 @@ def test_each_python_builds_the_same_pyz_and_runs_it(python, checkout, pyz, tmp_
 
 def test_building_and_every_command_need_only_loopback(tmp_path):
     inside = 'ip link set lo up && ip -brief link show up && exec "$@"'
-    again = [sys.executable, "-m", "pytest", __file__, "-k", "each_python", "--basetemp", tmp_path / "inside"]
+    again = [
+        sys.executable,
+        "-m",
+        "pytest",
+        __file__,
+        "-k",
+        "each_python",
+        "--basetemp",
+        tmp_path / "inside",
+    ]
     output = run(
-        "unshare", "--map-root-user", "--net", "sh", "-c", inside, "sh", *again, SEATGATE_PYTHONS=sys.executable
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        inside,
+        "sh",
+        *again,
+        SEATGATE_PYTHONS=sys.executable,
     )
     assert [line.split()[0] for line in output.splitlines() if ",UP," in line] == ["lo"]
     assert "1 passed" in output

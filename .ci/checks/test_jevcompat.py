@@ -11,13 +11,28 @@ from rig import TOKEN, Rig
 
 def test_every_must_passes_and_every_should_but_response_extensions(tmp_path):
     with closing(Rig(tmp_path)) as rig:
-        command = [Path(sys.executable).with_name("jevcompat"), "test", rig.url, "--key", TOKEN, "--json", "out.json"]
+        command = [
+            Path(sys.executable).with_name("jevcompat"),
+            "test",
+            rig.url,
+            "--key",
+            TOKEN,
+            "--json",
+            "out.json",
+        ]
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=55)
     print(run.stdout, run.stderr)
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["summary"]["verdict"] == "conformant"
-    assert {result["id"]: result["status"] for result in report["results"] if result["status"] != "pass"} == {
-        "response.extensions": "fail",  # callers of the gateway read `_admission` and the shim's own extra fields
-        "auth.ignored-when-off": "skip",  # auth is never off
-        "errors.shape": "skip",  # the suite provokes no error but 401 and 422, which have rules of their own
-    }
+    assert (
+        {
+            result["id"]: result["status"]
+            for result in report["results"]
+            if result["status"] != "pass"
+        }
+        == {
+            "response.extensions": "fail",  # callers of the gateway read `_admission` and the shim's own extra fields
+            "auth.ignored-when-off": "skip",  # auth is never off
+            "errors.shape": "skip",  # the suite provokes no error but 401 and 422, which have rules of their own
+        }
+    )

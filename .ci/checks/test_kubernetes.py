@@ -23,12 +23,18 @@ from shim_stub.vllm import Vllm
 
 VERSIONS = ("1.30", "1.37")  # the oldest that the manual promises, and the newest with a schema
 CUSTOM = {"PodMonitor": PodMonitor, "ScaledObject": ScaledObject}
-DOCUMENTS = [yaml.safe_load(path.read_text()) for path in sorted((ROOT / "configs/kubernetes").iterdir())]
+DOCUMENTS = [
+    yaml.safe_load(path.read_text()) for path in sorted((ROOT / "configs/kubernetes").iterdir())
+]
 KINDS = {document["kind"]: document for document in DOCUMENTS}
 TEMPLATE = KINDS["Deployment"]["spec"]["template"]
 POD = TEMPLATE["spec"]
 CONTAINERS = {each["name"]: each for each in POD["initContainers"] + POD["containers"]}
-PORTS = {port["name"]: port["containerPort"] for each in CONTAINERS.values() for port in each.get("ports", [])}
+PORTS = {
+    port["name"]: port["containerPort"]
+    for each in CONTAINERS.values()
+    for port in each.get("ports", [])
+}
 
 
 def validate(document):
@@ -78,14 +84,20 @@ def test_a_wrong_field_is_caught(kind, place, field, value):
     for step in place:
         part = part[step]
     part[field] = value
-    with pytest.raises((kubernetes_validate.ValidationError, pydantic.ValidationError), match=field):
+    with pytest.raises(
+        (kubernetes_validate.ValidationError, pydantic.ValidationError), match=field
+    ):
         validate(document)
 
 
 def test_the_pod_is_wired_through_the_relay_on_loopback():
     [pair] = load_settings(variables("gateway")).replicas
     assert pair.shim == f"http://127.0.0.1:{flags('shim')['--port']}"
-    assert pair.vllm == f"http://127.0.0.1:{flags('vllm')['--port']}" == CONTAINERS["vllm-metrics"]["args"][2]
+    assert (
+        pair.vllm
+        == f"http://127.0.0.1:{flags('vllm')['--port']}"
+        == CONTAINERS["vllm-metrics"]["args"][2]
+    )
     assert flags("shim")["--vllm"] == f"http://127.0.0.1:{pair.relay_port}"
     assert flags("shim")["--host"] == flags("vllm")["--host"] == "127.0.0.1"
     assert POD["enableServiceLinks"] is False
@@ -95,21 +107,35 @@ def test_the_sidecars_and_the_grace_outlast_the_drain():
     assert [each["name"] for each in POD["containers"]] == ["gateway"]
     assert {each["restartPolicy"] for each in POD["initContainers"]} == {"Always"}
     pause = CONTAINERS["gateway"]["lifecycle"]["preStop"]["sleep"]["seconds"]
-    assert POD["terminationGracePeriodSeconds"] > pause + load_settings(variables("gateway")).drain_seconds
+    assert (
+        POD["terminationGracePeriodSeconds"]
+        > pause + load_settings(variables("gateway")).drain_seconds
+    )
 
 
 def test_the_manifests_agree_on_names_ports_and_limits():
     settings, monitor = load_settings(variables("gateway")), KINDS["PodMonitor"]["spec"]
-    service, policy, scaling = (KINDS[kind]["spec"] for kind in ("Service", "NetworkPolicy", "ScaledObject"))
+    service, policy, scaling = (
+        KINDS[kind]["spec"] for kind in ("Service", "NetworkPolicy", "ScaledObject")
+    )
     labels = TEMPLATE["metadata"]["labels"]
-    assert labels == service["selector"] == monitor["selector"]["matchLabels"] == policy["podSelector"]["matchLabels"]
+    assert (
+        labels
+        == service["selector"]
+        == monitor["selector"]["matchLabels"]
+        == policy["podSelector"]["matchLabels"]
+    )
     assert PORTS[service["ports"][0]["targetPort"]] == settings.port
     assert PORTS["vllm-metrics"] == int(CONTAINERS["vllm-metrics"]["args"][1])
     assert {each["port"] for each in monitor["podMetricsEndpoints"]} == PORTS.keys()
-    assert {port["port"] for rule in policy["ingress"] for port in rule["ports"]} == set(PORTS.values())
+    assert {port["port"] for rule in policy["ingress"] for port in rule["ports"]} == set(
+        PORTS.values()
+    )
     assert scaling["scaleTargetRef"]["name"] == KINDS["Deployment"]["metadata"]["name"]
     assert int(scaling["triggers"][0]["metadata"]["threshold"]) == settings.max_calls
-    scrapes = yaml.safe_load((ROOT / "configs/prometheus/prometheus.yml").read_text())["scrape_configs"]
+    scrapes = yaml.safe_load((ROOT / "configs/prometheus/prometheus.yml").read_text())[
+        "scrape_configs"
+    ]
     jobs = [each["relabelings"][-1]["replacement"] for each in monitor["podMetricsEndpoints"]]
     assert jobs == [scrape["job_name"] for scrape in scrapes]
 
@@ -135,12 +161,25 @@ def test_the_metrics_sidecar_passes_on_metrics_and_nothing_else():
 
     with Vllm(record=True) as vllm, requests.Session() as session:
         session.trust_env = False
-        command = [sys.executable, *CONTAINERS["vllm-metrics"]["command"][1:], "127.0.0.1", str(port), vllm.url]
+        command = [
+            sys.executable,
+            *CONTAINERS["vllm-metrics"]["command"][1:],
+            "127.0.0.1",
+            str(port),
+            vllm.url,
+        ]
         with subprocess.Popen(command, env=clean_environ(PYTHONPATH=str(ROOT))) as sidecar:
             try:
-                assert "vllm:kv_cache_usage_perc{" in eventually(lambda: ask("GET", "/metrics")).text
+                assert (
+                    "vllm:kv_cache_usage_perc{" in eventually(lambda: ask("GET", "/metrics")).text
+                )
                 vllm.seen.clear()
-                for request in "POST /v1/completions", "POST /invocations", "POST /metrics", "GET /v1/models":
+                for request in (
+                    "POST /v1/completions",
+                    "POST /invocations",
+                    "POST /metrics",
+                    "GET /v1/models",
+                ):
                     assert ask(*request.split()).status_code == 404
                 assert not vllm.seen
             finally:

@@ -32,7 +32,9 @@ def page(browser, rig):
     """Fails any test in which the page breaks its policy, logs an error or calls anything but the gateway."""
     page, problems, requested = browser.new_page(), [], []
     page.clock.install()
-    page.add_init_script("addEventListener('securitypolicyviolation', (event) => console.error(event.blockedURI))")
+    page.add_init_script(
+        "addEventListener('securitypolicyviolation', (event) => console.error(event.blockedURI))"
+    )
     page.on("console", lambda message: problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(str(error)))
     page.on("request", lambda request: requested.append(request.url))
@@ -41,8 +43,16 @@ def page(browser, rig):
     page.close()
     # Chromium itself logs each refusal and each failed connection.
     assert [text for text in problems if not text.startswith("Failed to load resource")] == []
-    assert [url for url in requested if not url.startswith(rig.url + "/") or "token-of" in url] == []
-    assert {urlsplit(url).path for url in requested} <= {"/ui", "/health", "/stats", "/v1/count", ASK}
+    assert [
+        url for url in requested if not url.startswith(rig.url + "/") or "token-of" in url
+    ] == []
+    assert {urlsplit(url).path for url in requested} <= {
+        "/ui",
+        "/health",
+        "/stats",
+        "/v1/count",
+        ASK,
+    }
 
 
 def sign_in(page, name="default"):
@@ -67,7 +77,9 @@ def test_a_wrong_key_is_dropped_and_a_right_one_is_kept_for_the_tab_alone(page):
     expect(page.locator("#key-problem")).to_contain_text("refused the key")
     assert page.evaluate("sessionStorage.length") == 0
     sign_in(page)
-    expect(page.locator("#refusals tbody tr")).to_have_text([re.compile("no valid key.*401 authentication_error")])
+    expect(page.locator("#refusals tbody tr")).to_have_text(
+        [re.compile("no valid key.*401 authentication_error")]
+    )
     page.reload()
     expect(page.locator("#capacity .headline")).to_have_text("Idle")
     assert page.context.storage_state() == {"cookies": [], "origins": []}
@@ -79,23 +91,33 @@ def test_a_wrong_key_is_dropped_and_a_right_one_is_kept_for_the_tab_alone(page):
 @pytest.mark.parametrize("rig", [{"max_calls": 1}], indirect=True)
 def test_it_shows_who_floods_the_seat_and_where_the_time_went(page, rig):
     release = rig.hold()
-    replies = [rig.post_later(ASK, questions(state=f"state {index}"), key="flood") for index in range(5)]
+    replies = [
+        rig.post_later(ASK, questions(state=f"state {index}"), key="flood") for index in range(5)
+    ]
     rig.wait_queued(4)
     eventually(lambda: sum(1 if each["peak_queue"] else -1 for each in rig.stats()["windows"]) > 0)
     sign_in(page, "watcher")
-    expect(page.locator("#capacity")).to_contain_text(re.compile("Short of capacity.*1 of 1queued 4"))
+    expect(page.locator("#capacity")).to_contain_text(
+        re.compile("Short of capacity.*1 of 1queued 4")
+    )
     expect(page.locator("#busiest")).to_contain_text(re.compile("flood.*5 of the 5 held"))
     expect(page.locator("#plots")).to_contain_text("p50 –p95 –")
     release.set()
     assert [reply.result().status_code for reply in replies] == [200] * 5
     assert int(next_poll(page).url.rpartition("=")[2]) < 100
-    expect(page.locator("#slowest").get_by_role("img", name=re.compile("count .*queue .*model "))).to_have_count(5)
+    expect(
+        page.locator("#slowest").get_by_role("img", name=re.compile("count .*queue .*model "))
+    ).to_have_count(5)
     drawn = re.findall(r"[ML]([\d.]+) ", page.locator("#plots .line").first.get_attribute("d"))
     assert drawn
-    assert list(map(float, drawn)) == sorted(set(map(float, drawn))), "overlapping polls drew a second twice"
+    assert list(map(float, drawn)) == sorted(set(map(float, drawn))), (
+        "overlapping polls drew a second twice"
+    )
 
 
-@pytest.mark.parametrize("rig", [{"keys": {f"key-{index}": {} for index in range(1000)}}], indirect=True)
+@pytest.mark.parametrize(
+    "rig", [{"keys": {f"key-{index}": {} for index in range(1000)}}], indirect=True
+)
 def test_of_a_thousand_keys_the_busiest_are_shown_and_any_can_be_found(page, rig):
     for name in "key-500", "key-777", "key-777":
         rig.post(ASK, questions(), key=name)
@@ -111,7 +133,7 @@ def test_warnings_and_an_outage_are_shown_and_the_page_recovers(page, rig):
     sign_in(page)
     expect(page.locator("#keys table")).to_be_visible()
     (rig.folder / "keys.json").write_text("{")
-    rig.seat.reload_keys(force=True)
+    rig.services.reload_keys(force=True)
     next_poll(page)
     expect(page.locator("#notices")).to_contain_text("token file is broken")
     page.context.set_offline(True)
@@ -131,9 +153,16 @@ def test_all_three_question_types_by_keyboard(page):
         page.keyboard.press("Control+Enter")
     reply = caught.value.json()
     choice, noul, score = reply["answers"].values()
-    chances = [*choice["probabilities"].values(), noul["noul"], 1 - noul["noul"], *score["probabilities"].values()]
+    chances = [
+        *choice["probabilities"].values(),
+        noul["noul"],
+        1 - noul["noul"],
+        *score["probabilities"].values(),
+    ]
     expect(page.locator(".odds .number")).to_have_text([f"{chance:.1%}" for chance in chances])
-    expect(page.locator("#result")).to_contain_text(f"{reply['usage']['input_tokens']} of 32,000 tokens")
+    expect(page.locator("#result")).to_contain_text(
+        f"{reply['usage']['input_tokens']} of 32,000 tokens"
+    )
 
 
 @pytest.mark.parametrize("rig", [{"cap": 500}], indirect=True)
@@ -143,12 +172,23 @@ def test_counting_calls_no_model_and_a_refusal_shows_its_count(page, rig):
     expect(page.locator("#result .pill")).to_have_text("Fits")
     page.locator("#state").fill("word " * 600)
     page.get_by_role("button", name="Decide").click()
-    expect(page.locator("#result")).to_contain_text(re.compile("refused, not trimmed.*of 500 tokensOver the cap"))
+    expect(page.locator("#result")).to_contain_text(
+        re.compile("refused, not trimmed.*of 500 tokensOver the cap")
+    )
     assert rig.asked() == []
 
 
 def test_hostile_option_names_stay_text_in_order_and_within_a_phone(page, rig):
-    names = ["<img src=x onerror=alert(1)>", "</script>", "__proto__", "2", "1", '"\\', "\u202eevil", "w" * 300]
+    names = [
+        "<img src=x onerror=alert(1)>",
+        "</script>",
+        "__proto__",
+        "2",
+        "1",
+        '"\\',
+        "\u202eevil",
+        "w" * 300,
+    ]
     page.set_viewport_size({"width": 360, "height": 700})
     open_decide(page)
     options = page.locator("[name=criteria]").first

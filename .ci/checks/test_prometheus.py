@@ -26,7 +26,11 @@ PANELS = json.loads((CONFIGS / "grafana/seatgate.json").read_text())["panels"]
 SCALING = yaml.safe_load((CONFIGS / "kubernetes/scaledobject.yaml").read_text())["spec"]
 TRIGGERS = {trigger["name"]: trigger["metadata"] for trigger in SCALING["triggers"]}
 QUERIES = {
-    **{f"{panel['title']} {target['refId']}": target["expr"] for panel in PANELS for target in panel["targets"]},
+    **{
+        f"{panel['title']} {target['refId']}": target["expr"]
+        for panel in PANELS
+        for target in panel["targets"]
+    },
     **{rule["alert"]: re.sub(r" (==|>) [0-9.]+\s*$", "", rule["expr"]) for rule in ALERTS},
     **{f"{name} trigger": trigger["query"] for name, trigger in TRIGGERS.items()},
 }
@@ -34,7 +38,9 @@ GRAFANA_VARIABLES = {"$instance": ".*", "$__rate_interval": "1m", "$__range": "3
 
 
 def promtool(*args, stdin=""):
-    done = subprocess.run(["promtool", *args], input=stdin, capture_output=True, text=True, timeout=60)
+    done = subprocess.run(
+        ["promtool", *args], input=stdin, capture_output=True, text=True, timeout=60
+    )
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -46,7 +52,10 @@ def get(url, **options):
 
 @contextmanager
 def running(command, log, **options):
-    with log.open("w") as errors, subprocess.Popen(command, stderr=errors, text=True, **options) as process:
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, stderr=errors, text=True, **options) as process,
+    ):
         try:
             yield process
         finally:
@@ -59,7 +68,9 @@ def write_config(folder, targets, token):
     config = yaml.safe_load((folder / "prometheus.yml").read_text())
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     for job in config["scrape_configs"]:
-        job["static_configs"] = [{"targets": [targets[job["job_name"]]], "labels": {"namespace": "seatgate"}}]
+        job["static_configs"] = [
+            {"targets": [targets[job["job_name"]]], "labels": {"namespace": "seatgate"}}
+        ]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     (folder / "seatgate.token").write_text(token + "\n")
     return folder / "prometheus.yml"
@@ -83,13 +94,23 @@ def live(tmp_path_factory):
     with ExitStack() as stack:
         command = [sys.executable, ROOT / "front.py", "demo", "--traffic"]
         environ = clean_environ(FRONT_PORT="0")
-        demo = stack.enter_context(running(command, folder / "demo.log", env=environ, stdout=subprocess.PIPE))
-        welcome = "".join(iter(lambda: demo.stdout.readline().removeprefix("Ctrl-C stops it.\n"), ""))
+        demo = stack.enter_context(
+            running(command, folder / "demo.log", env=environ, stdout=subprocess.PIPE)
+        )
+        welcome = "".join(
+            iter(lambda: demo.stdout.readline().removeprefix("Ctrl-C stops it.\n"), "")
+        )
         gateway, token, vllm = re.search(
             r"Page: +http://(\S+)/ui\nKey: +(\S+)\nStub vLLM: +http://(\S+)", welcome
         ).groups()
-        config = write_config(folder / "config", {"seatgate": gateway, "seatgate-vllm": vllm}, token)
-        options = [f"--config.file={config}", f"--storage.tsdb.path={folder}/data", f"--web.listen-address={address}"]
+        config = write_config(
+            folder / "config", {"seatgate": gateway, "seatgate-vllm": vllm}, token
+        )
+        options = [
+            f"--config.file={config}",
+            f"--storage.tsdb.path={folder}/data",
+            f"--web.listen-address={address}",
+        ]
         stack.enter_context(running(["prometheus", *options], folder / "prometheus.log"))
         eventually(lambda: values("sum(up)") == [2])
         yield SimpleNamespace(values=values, gateway=gateway, token=token)

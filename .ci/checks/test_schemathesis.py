@@ -10,7 +10,7 @@ import pytest
 from openapi_spec_validator import OpenAPIV31SpecValidator
 from rig import TOKEN, Rig
 
-from seatgate.routes import ROUTES
+from seatgate.app.routes import ROUTES
 
 # Not negative_data_rejection: the shim's renderer takes more shapes of question than the document promises.
 CHECKS = (
@@ -30,9 +30,28 @@ def test_the_document_is_valid(rig):
 
 
 def test_generated_requests_get_only_documented_replies(rig, tmp_path):
-    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{rig.url}/openapi.json", "--checks", CHECKS]
-    command += ["--header", f"Authorization: Bearer {TOKEN}", "--phases", "examples,coverage,fuzzing"]
-    command += ["--seed", "1", "--max-examples", "30", "--generation-database", "none", "--no-shrink"]
+    command = [
+        Path(sys.executable).with_name("schemathesis"),
+        "run",
+        f"{rig.url}/openapi.json",
+        "--checks",
+        CHECKS,
+    ]
+    command += [
+        "--header",
+        f"Authorization: Bearer {TOKEN}",
+        "--phases",
+        "examples,coverage,fuzzing",
+    ]
+    command += [
+        "--seed",
+        "1",
+        "--max-examples",
+        "30",
+        "--generation-database",
+        "none",
+        "--no-shrink",
+    ]
     command += ["--suppress-health-check", "too_slow"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=55)
     lines = rig.logged()

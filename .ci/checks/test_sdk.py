@@ -15,11 +15,15 @@ from seatgate.web import framing
 STATE = {"ticket": "I was charged twice for my März invoice. Please refund the payment."}
 LARGE_STATE = "The invoice was charged twice. " * 200  # the SDK compresses from 1 KiB
 QUESTIONS = {
-    "team": sdk.Choice(instructions="Which team?", criteria={"billing": "invoice, refund, payment", "web": None}),
+    "team": sdk.Choice(
+        instructions="Which team?", criteria={"billing": "invoice, refund, payment", "web": None}
+    ),
     "urgent": sdk.Noul(instructions="Is it urgent?"),
     "anger": sdk.Score(instructions="How angry?", criteria=["calm", "annoyed", "furious"]),
 }
-where_the_sdk_sends_zstd = pytest.mark.skipif(sys.version_info < (3, 14), reason="belongs to the run on Python 3.14")
+where_the_sdk_sends_zstd = pytest.mark.skipif(
+    sys.version_info < (3, 14), reason="belongs to the run on Python 3.14"
+)
 
 
 @pytest.fixture
@@ -68,7 +72,9 @@ def test_a_bad_key_is_readable(rig, call):
 
 
 def test_input_over_the_cap_is_readable_and_not_retried(rig, call):
-    with pytest.raises(sdk.TypeSafeUnprocessableEntityError, match=r"\d+ total tokens against the 4000-token seat"):
+    with pytest.raises(
+        sdk.TypeSafeUnprocessableEntityError, match=r"\d+ total tokens against the 4000-token seat"
+    ):
         call(rig.url, ask(LARGE_STATE * 10))
     assert len(rig.logged()) == 1
     assert not rig.asked()
@@ -76,21 +82,27 @@ def test_input_over_the_cap_is_readable_and_not_retried(rig, call):
 
 def test_a_spent_quota_is_readable(rig, call):
     call(rig.url, ask(), "token-of-once")
-    with pytest.raises(sdk.TypeSafeRateLimitError, match="key once is over its quota of 1 requests a minute") as raised:
+    with pytest.raises(
+        sdk.TypeSafeRateLimitError, match="key once is over its quota of 1 requests a minute"
+    ) as raised:
         call(rig.url, ask(), "token-of-once")
-    assert 30_000 < raised.value.retry_after_ms <= 60_000  # past the SDK's budget for retries, so it gave up at once
+    assert (
+        30_000 < raised.value.retry_after_ms <= 60_000
+    )  # past the SDK's budget for retries, so it gave up at once
 
 
 def test_one_retry_after_the_stated_wait_succeeds(rig, call):
     """The quota frees a request in 3 s. The SDK's own backoff would have spent both retries within 1.5 s."""
-    rig.seat.quotas.spend("paced", "requests", 20, 20)
+    rig.services.quotas.spend("paced", "requests", 20, 20)
     call(rig.url, ask(), "token-of-paced")
     assert [line["status"] for line in rig.logged(2)] == [429, 200]
 
 
 def test_a_large_body_is_answered_and_goes_as_zstd_from_python_3_14(rig, call, monkeypatch):
     encodings, decompress = [], framing.decompress
-    monkeypatch.setattr(framing, "decompress", lambda *args: encodings.append(args[1]) or decompress(*args))
+    monkeypatch.setattr(
+        framing, "decompress", lambda *args: encodings.append(args[1]) or decompress(*args)
+    )
     assert call(rig.url, ask(LARGE_STATE)).answers.keys() == QUESTIONS.keys()
     assert rig.asked() == [LARGE_STATE]
     assert encodings == (["zstd"] if sys.version_info >= (3, 14) else [])
@@ -98,10 +110,17 @@ def test_a_large_body_is_answered_and_goes_as_zstd_from_python_3_14(rig, call, m
 
 @where_the_sdk_sends_zstd
 def test_a_gateway_on_python_3_11_refuses_zstd_with_both_remedies():
-    command, environ = ["python3.11", ROOT / "front.py", "demo"], clean_environ(FRONT_PORT="0", FRONT_TOKEN=TOKEN)
+    command, environ = (
+        ["python3.11", ROOT / "front.py", "demo"],
+        clean_environ(FRONT_PORT="0", FRONT_TOKEN=TOKEN),
+    )
     with subprocess.Popen(command, env=environ, stdout=subprocess.PIPE, text=True) as demo:
         try:
-            url = next(found[0] for line in demo.stdout if (found := re.search(r"http://127\.0\.0\.1:\d+", line)))
+            url = next(
+                found[0]
+                for line in demo.stdout
+                if (found := re.search(r"http://127\.0\.0\.1:\d+", line))
+            )
             with (
                 sdk.TypeSafeClient(base_url=url, api_key=TOKEN) as client,
                 pytest.raises(sdk.TypeSafeAPIError, match=r"415 .*compression=False.*Python 3\.14"),

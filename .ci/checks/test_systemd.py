@@ -7,7 +7,7 @@ import subprocess
 from rig import ASK, ROOT, free_port, questions
 from test_process import FRONT, Process, call, stub_seat
 
-from seatgate.config import Pair, Settings, load_settings
+from seatgate.config import ReplicaConfig, Settings, load_settings
 
 UNITS = ROOT / "systemd"
 
@@ -32,7 +32,10 @@ def test_verify_has_nothing_to_say(tmp_path):
 
 def test_the_gateway_scores_1_5_or_lower():
     report = analyze("security", "--offline=true", UNITS / "seatgate.service").stdout
-    assert float(re.search(r"Overall exposure level for seatgate.service: ([0-9.]+)", report)[1]) <= 1.5
+    assert (
+        float(re.search(r"Overall exposure level for seatgate.service: ([0-9.]+)", report)[1])
+        <= 1.5
+    )
 
 
 def test_sysusers_makes_the_users_that_the_units_run_as(tmp_path):
@@ -47,12 +50,14 @@ def test_sysusers_makes_the_users_that_the_units_run_as(tmp_path):
 def test_the_units_agree_with_the_gateways_defaults():
     assert int(value("seatgate.service", "TimeoutStopSec")) > Settings.drain_seconds + 10
     assert value("seatgate.socket", "ListenStream") == f"{Settings.bind}:{Settings.port}"
-    assert Pair.shim.endswith(":" + value("gpu0.env", "SHIM_PORT"))
-    assert Pair.vllm.endswith(":" + value("gpu0.env", "ENGINE_PORT"))
+    assert ReplicaConfig.shim.endswith(":" + value("gpu0.env", "SHIM_PORT"))
+    assert ReplicaConfig.vllm.endswith(":" + value("gpu0.env", "ENGINE_PORT"))
 
 
 def test_the_shim_goes_through_the_relay_of_the_deploy_page(tmp_path):
-    (text,) = re.findall(r"seatgate.toml <<'END'\n(.*?)\nEND", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)
+    (text,) = re.findall(
+        r"seatgate.toml <<'END'\n(.*?)\nEND", (ROOT / "docs/deploy.md").read_text(), re.DOTALL
+    )
     (tmp_path / "seatgate.toml").write_text(text)
     (pair,) = load_settings({}, tmp_path / "seatgate.toml").replicas
     assert value("gpu0.env", "SHIM_VLLM") == f"http://127.0.0.1:{pair.relay_port}"

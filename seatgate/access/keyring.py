@@ -18,7 +18,8 @@ class Keyring:
         self.reload(force=True)
         if self.problem or not self.keys:
             raise SetupError(
-                self.problem or "there is no key; set FRONT_TOKEN, or set FRONT_KEYS and run `keys add NAME`"
+                self.problem
+                or "there is no key; set FRONT_TOKEN, or set FRONT_KEYS and run `keys add NAME`"
             )
 
     def authenticate(self, authorization: str, now: float) -> Key:
@@ -31,7 +32,13 @@ class Keyring:
             hint = "this token has expired; ask the operator for a new one"
         else:
             return key
-        raise Refusal("authentication_error", "unauthorized", hint, extra_headers={"WWW-Authenticate": "Bearer"})
+        raise Refusal(
+            "authentication_error",
+            "unauthorized",
+            hint,
+            terse=True,
+            extra_headers={"WWW-Authenticate": "Bearer"},
+        )
 
     def reload(self, *, force: bool = False) -> bool:
         """Read the files again if they changed, and say whether they were read. A broken one keeps the last keys."""
@@ -69,5 +76,7 @@ class Keyring:
         for path in filter(None, (self._settings.keys, self._settings.token_file)):
             with suppress(OSError):
                 status = path.stat()
-                marks.append((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+                marks.append(
+                    (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                )
         return marks

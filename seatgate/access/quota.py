@@ -59,14 +59,14 @@ class Quotas:
                 del self._buckets[entry]
 
 
-class Charge:
+class QuotaCharge:
     """One request's draw on its key's quotas. The request itself is refunded on exit unless it was `kept`."""
 
     def __init__(self, quotas: Quotas, key: Key) -> None:
         self._quotas, self._key = quotas, key
         self.kept = False
 
-    def __enter__(self) -> "Charge":
+    def __enter__(self) -> "QuotaCharge":
         self._quotas.spend(self._key.name, "requests", 1, self._key.rpm)
         return self
 

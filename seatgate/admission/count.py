@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from seatgate.admission.call import Overlong, Prompts, Size, Tokenize, to_json
 from seatgate.admission.renderer import Renderer, Unrenderable
-from seatgate.admitted import Overlong, Prompts, Size, Tokenize, to_json
 from seatgate.errors import Place, invalid
 
 JOINER = "<|endoftext|>"
-MIN_TEXT_BYTES = 500_000  # the most that one /tokenize call is sent: over three times the usual cap, as prose
+MIN_TEXT_BYTES = (
+    500_000  # the most that one /tokenize call is sent: over three times the usual cap, as prose
+)
 BYTES_PER_CAP_TOKEN = 15
 EXACT_UP_TO_CAPS = 3
 CUT_MARGIN = 256  # tokens near the end of a cut text may differ from the whole text's
@@ -53,21 +55,35 @@ def measure(tails: Iterable[Sequence[Any]], head: int) -> Iterator[Size]:
         else:
             common = common_length(first, tail, common)
         longest, summed = max(longest, len(tail)), summed + len(tail)
-        yield Size(head + longest, head + summed - index * common, head + common if index else 0, head + summed)
+        yield Size(
+            head + longest,
+            head + summed - index * common,
+            head + common if index else 0,
+            head + summed,
+        )
 
 
 def _size(tails: list[Sequence[Any]], head: int) -> Size:
     return [Size(0, 0, 0, 0), *measure(tails, head)][-1]
 
 
-class Counter:
+class TokenCounter:
     """Counts one request. `joiner_id` is None where the seam cannot be used."""
 
-    def __init__(self, renderer: Renderer, tokenize: Tokenize, cap: int, joiner_id: int | None) -> None:
-        self._renderer, self._tokenize, self._cap, self._joiner_id = renderer, tokenize, cap, joiner_id
+    def __init__(
+        self, renderer: Renderer, tokenize: Tokenize, cap: int, joiner_id: int | None
+    ) -> None:
+        self._renderer, self._tokenize, self._cap, self._joiner_id = (
+            renderer,
+            tokenize,
+            cap,
+            joiner_id,
+        )
         self._budget = max(MIN_TEXT_BYTES, BYTES_PER_CAP_TOKEN * cap)
 
-    def count(self, state: str, calls: list[dict[str, Any]], place_of: Callable[[int, str], Place]) -> Count:
+    def count(
+        self, state: str, calls: list[dict[str, Any]], place_of: Callable[[int, str], Place]
+    ) -> Count:
         tails: list[list[Any]] = [[] for _ in calls]
         for index, questions in enumerate(calls):
             for name, question in questions.items():
@@ -76,7 +92,9 @@ class Counter:
                 except Unrenderable as problem:
                     raise invalid(place_of(index, name), str(problem)) from None
         try:
-            return self._by_seam(state, next(iter(calls[0].values())), tails) or self._each_whole(state, calls)
+            return self._by_seam(state, next(iter(calls[0].values())), tails) or self._each_whole(
+                state, calls
+            )
         except Overlong as overlong:
             return Count([Size(overlong.at_least, overlong.at_least, 0, 0)], lower_bound=True)
 
@@ -92,7 +110,9 @@ class Counter:
         texts = [head + tails[0], *tails]
         if len(calls) == len(calls[0]) == 1:  # one question needs no seam
             only = array("I", self._alone(texts[0]))
-            return Count([_size([only], 0)], prompts=Prompts(frame, to_json(state), (), {tails[0]: only}))
+            return Count(
+                [_size([only], 0)], prompts=Prompts(frame, to_json(state), (), {tails[0]: only})
+            )
         batches = self._batches(texts)
         # Far past the cap, the exact figure is not worth the tokenizer's time. Much text alone does not show that, as
         # it may be one rubric many times over; much text that the questions do not share does.
@@ -119,14 +139,18 @@ class Counter:
         for questions in calls:
             prompts = (self._renderer.prompt(state, question) for question in questions.values())
             for done, size in enumerate(measure(map(self._alone, prompts), 0), 1):
-                if size.total > EXACT_UP_TO_CAPS * self._cap and (done < len(questions) or len(sizes) + 1 < len(calls)):
+                if size.total > EXACT_UP_TO_CAPS * self._cap and (
+                    done < len(questions) or len(sizes) + 1 < len(calls)
+                ):
                     return Count([*sizes, size], lower_bound=True)
             sizes.append(size)
         return Count(sizes)
 
     @staticmethod
     def _unshared_bytes(head: str, calls: list[list[Any]]) -> int:
-        return len(head.encode()) + sum(_size([tail.encode() for tail in call], 0).total for call in calls)
+        return len(head.encode()) + sum(
+            _size([tail.encode() for tail in call], 0).total for call in calls
+        )
 
     def _batches(self, texts: list[str]) -> list[list[str]]:
         """Group texts into /tokenize calls. A huge one is screened before anything else is sent."""
@@ -156,7 +180,9 @@ class Counter:
         return self._tokenize(text)
 
 
-def tokenize_together(texts: list[str], tokenize: Tokenize, joiner_id: int) -> list[Sequence[int]] | None:
+def tokenize_together(
+    texts: list[str], tokenize: Tokenize, joiner_id: int
+) -> list[Sequence[int]] | None:
     """Each text's ids from one call, or None if the joiner did not separate them."""
     try:
         ids = tokenize(JOINER.join(texts))
@@ -164,7 +190,9 @@ def tokenize_together(texts: list[str], tokenize: Tokenize, joiner_id: int) -> l
         if len(texts) == 1:
             raise
         half = len(texts) // 2
-        first, second = (tokenize_together(part, tokenize, joiner_id) for part in (texts[:half], texts[half:]))
+        first, second = (
+            tokenize_together(part, tokenize, joiner_id) for part in (texts[:half], texts[half:])
+        )
         return first and second and first + second
     ids.append(joiner_id)
     pieces: list[Sequence[int]] = []

@@ -7,7 +7,7 @@ import time
 from types import ModuleType
 from typing import Any
 
-from seatgate.admitted import Frame
+from seatgate.admission.call import Frame
 from seatgate.config import Settings, read_text
 from seatgate.errors import SetupError
 
@@ -41,11 +41,11 @@ class Renderer:
         self.frame = Frame(before, rest[: len(rest) - len(rest.lstrip("\n"))]) if found else None
         self.file_date = time.strftime("%Y-%m-%d", time.gmtime(settings.shim_file.stat().st_mtime))
         model_source = settings.model_source or self.served_model
-        fingerprint = hashlib.sha256(json.dumps([source, config]).encode()).hexdigest()
+        self.fingerprint = hashlib.sha256(json.dumps([source, config]).encode()).hexdigest()
         self.model = {
             "name": settings.model_name or model_source.rpartition("/")[2],
             "source": model_source,
-            "revision": settings.model_revision or f"sha256-{fingerprint[:32]}",
+            "revision": settings.model_revision or f"sha256-{self.fingerprint[:32]}",
         }
 
     def state_text(self, state: object) -> str:
@@ -62,7 +62,9 @@ class Renderer:
     def tail(self, question: Any) -> str | None:
         """A question's prompt from the seam on, or None if the template does not treat it as it treats the others."""
         text = self.prompt(_STAND_IN, question)
-        if self.frame is None or not text.startswith(head := self.frame.before + _STAND_IN + self.frame.after):
+        if self.frame is None or not text.startswith(
+            head := self.frame.before + _STAND_IN + self.frame.after
+        ):
             return None
         return None if _STAND_IN in (tail := text[len(head) :]) else tail
 
@@ -75,7 +77,9 @@ def _load(source: str, path: str) -> ModuleType:
     try:
         exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
-        raise SetupError(f"cannot load the shim file {path} ({_one_line(error)}); {remedy}") from None
+        raise SetupError(
+            f"cannot load the shim file {path} ({_one_line(error)}); {remedy}"
+        ) from None
     if missing := [name for name in _NAMES if not hasattr(module, name)]:
         raise SetupError(f"the shim file {path} lacks {', '.join(missing)}; {remedy}")
     return module

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from seatgate.admission.call import Call, Size, to_json
 from seatgate.admission.count import Count
-from seatgate.admitted import Call, Size, to_json
 from seatgate.errors import Refusal
 
 
@@ -17,7 +17,9 @@ class Verdict:
     @property
     def admitted(self) -> bool:
         # A call's total is never below its largest prompt, so this holds both to the cap.
-        return not self.count.lower_bound and all(size.total <= self.cap for size in self.count.sizes)
+        return not self.count.lower_bound and all(
+            size.total <= self.cap for size in self.count.sizes
+        )
 
     def report(self) -> dict[str, Any]:
         """The cap applies to each call, so the figures to compare with it are the highest of any call."""
@@ -31,7 +33,9 @@ class Verdict:
             "calls": [] if self.count.lower_bound else [_counts(size) for size in sizes],
         }
 
-    def admit(self, state: str, calls: list[dict[str, Any]], forwarded: dict[str, Any]) -> list[Call]:
+    def admit(
+        self, state: str, calls: list[dict[str, Any]], forwarded: dict[str, Any]
+    ) -> list[Call]:
         """All of a request's calls, or none. The state goes as the text that was counted, leaving nothing to render."""
         if not self.admitted:
             report = self.report()
@@ -41,18 +45,29 @@ class Verdict:
                 f"{report['shim_accounted_total']} total tokens against the {self.cap}-token seat limit; "
                 "refused, not trimmed",
                 "shorten the state or ask fewer questions at once",
+                terse=True,
                 fields=report,
             )
         prompts = self.count.prompts
         state_json = prompts.state_json if prompts else to_json(state)
         return [
-            Call(state_json, to_json({"questions": questions} | forwarded), tuple(questions), size, prompts)
+            Call(
+                state_json,
+                to_json({"questions": questions} | forwarded),
+                tuple(questions),
+                size,
+                prompts,
+            )
             for questions, size in zip(calls, self.count.sizes, strict=True)
         ]
 
 
 def _counts(size: Size) -> dict[str, int]:
-    return {"max_prompt_tokens": size.largest, "shim_accounted_total": size.total, "shared_head_tokens": size.shared}
+    return {
+        "max_prompt_tokens": size.largest,
+        "shim_accounted_total": size.total,
+        "shared_head_tokens": size.shared,
+    }
 
 
 def reported_tokens(reply: dict[str, Any]) -> int | None:
@@ -72,7 +87,9 @@ def verify(call: Call, reply: dict[str, Any]) -> None:
         problem = "the shim did not report usage.input_tokens"
     elif reported < counted or (reported > counted and not effort.get("reread")):
         problem = f"the shim reports {reported} input tokens where admission counted {counted}"
-    elif not isinstance(answers, dict) or not all(isinstance(answers.get(name), dict) for name in call.question_ids):
+    elif not isinstance(answers, dict) or not all(
+        isinstance(answers.get(name), dict) for name in call.question_ids
+    ):
         problem = "the shim left a question unanswered"
     else:
         return

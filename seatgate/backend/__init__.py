@@ -1,1 +1,1 @@
-"""The shims and vLLMs: reaching them, knowing their health, and sharing them fairly."""
+"""The replicas: the one registry of them, their probes and their health."""

@@ -10,7 +10,7 @@ COOL_DOWN_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Report:
+class ProbeResult:
     """What a good probe learned."""
 
     shim_health: dict[str, Any]
@@ -29,23 +29,27 @@ class Report:
 
 @dataclass
 class Health:
-    report: Report | None = None  # the latest
+    report: ProbeResult | None = None  # the latest
     down: str | None = "has not been probed yet"
     unlike: str | None = None
     misses: int = 0
     failures: int = 0
     trial_at: float | None = None  # set while the replica rests after failed calls
     answered: bool = False  # since the last probe
-    tokenizer_in_doubt: bool = True  # the next probe tokenizes too: a restart may have changed it, or a count failed
+    tokenizer_in_doubt: bool = (
+        True  # the next probe tokenizes too: a restart may have changed it, or a count failed
+    )
 
     @property
     def trouble(self) -> str | None:
         resting = (
-            None if self.trial_at is None else "calls keep failing or timing out; it rests until a trial call succeeds"
+            None
+            if self.trial_at is None
+            else "calls keep failing or timing out; it rests until a trial call succeeds"
         )
         return self.down or self.unlike or resting
 
-    def probed(self, report: Report) -> None:
+    def probed(self, report: ProbeResult) -> None:
         self.report, self.down, self.misses, self.answered = report, None, 0, False
         self.tokenizer_in_doubt = False
 
@@ -58,7 +62,10 @@ class Health:
 
     def unreachable(self, why: str) -> None:
         self.down, self.tokenizer_in_doubt = why, True
-        self.failures, self.trial_at = 0, None  # they were the dead process's, and must not delay its successor
+        self.failures, self.trial_at = (
+            0,
+            None,
+        )  # they were the dead process's, and must not delay its successor
 
     def call_answered(self) -> None:
         self.answered, self.failures = True, 0
@@ -69,10 +76,12 @@ class Health:
             self.trial_at = now + COOL_DOWN_SECONDS
 
     def trial_ended(self, succeeded: bool, now: float) -> None:
-        self.trial_at, self.failures = (None, 0) if succeeded else (now + COOL_DOWN_SECONDS, self.failures)
+        self.trial_at, self.failures = (
+            (None, 0) if succeeded else (now + COOL_DOWN_SECONDS, self.failures)
+        )
 
 
-def agree(healths: list[Health], reference: Report | None) -> Report | None:
+def agree(healths: list[Health], reference: ProbeResult | None) -> ProbeResult | None:
     """Mark the replicas that differ from the reference, and return it.
 
     It stands while any replica, even a dead one, last matched it: a death must not change what the seat answers.

@@ -4,18 +4,22 @@ import json
 import re
 from typing import Any
 
-from seatgate.admitted import Overlong, to_json
-from seatgate.backend.client import Client, Response, TransportError
-from seatgate.backend.health import Health, Report
-from seatgate.config import Pair
+from seatgate.admission.call import Overlong, to_json
+from seatgate.backend.health import Health, ProbeResult
+from seatgate.config import ReplicaConfig
 from seatgate.errors import Refusal
+from seatgate.web.client import Client, Response, TransportError
 
 PROBE_SECONDS = 1.5
 SAMPLE_SECONDS = 5.0
-SELECTOR_SLACK = 16  # shims that select parts of a record start doing so this far short of the context
+SELECTOR_SLACK = (
+    16  # shims that select parts of a record start doing so this far short of the context
+)
 # Two tokenizer patterns are in use for this model, and they split Devanagari and Arabic differently.
 SAMPLE = "Seat 42's probe:\n  नमस्ते दुनिया, क्षत्रिय हिन्दी। مَرْحَبًا بِالْعَالَمِ، 你好，世界 e\u0301 <think>!"
-TRIAL = json.dumps({"state": "The seat is up.", "questions": {"q": {"type": "noul", "instructions": "Is it?"}}})
+TRIAL = json.dumps(
+    {"state": "The seat is up.", "questions": {"q": {"type": "noul", "instructions": "Is it?"}}}
+)
 _PROMPT_SETTINGS = (
     *("layout", "chat_template", "state_compact", "prefill", "max_options"),
     *("temperature_by_type", "noul_floor", "attention_mode", "selector"),
@@ -28,10 +32,12 @@ class Unfit(Exception):
 
 
 class Replica:
-    def __init__(self, pair: Pair, model: str) -> None:
+    def __init__(self, pair: ReplicaConfig, model: str) -> None:
         self.name, self.model = pair.name, model
         self.shim, self.vllm = Client(pair.shim), Client(pair.vllm)
-        self.tokenizer = Client(pair.vllm)  # apart, so that counts can be interrupted and completions not
+        self.tokenizer = Client(
+            pair.vllm
+        )  # apart, so that counts can be interrupted and completions not
         self.health = Health()
 
     def tokenize(self, text: str, seconds: float) -> list[int]:
@@ -40,7 +46,12 @@ class Replica:
         if response.status == 400 and (limit := _CONTEXT_LIMIT.search(response.body)):
             raise Overlong(int(limit[1]) + 1)
         ids = response.json().get("tokens")
-        if response.status != 200 or not isinstance(ids, list) or not ids or type(ids[0]) is not int:
+        if (
+            response.status != 200
+            or not isinstance(ids, list)
+            or not ids
+            or type(ids[0]) is not int
+        ):
             raise TransportError(f"answered /tokenize with status {response.status} and no tokens")
         return ids
 
@@ -53,7 +64,10 @@ class Replica:
             detail = without_addresses(str(response.json().get("detail", "no reason given")))[:500]
             raise Refusal("invalid_request", f"the shim refused the request: {detail}", place=())
         reason = "upstream_unavailable" if response.status in (429, 503) else "upstream_error"
-        raise Refusal(reason, f"the shim of replica {self.name} answered {response.status}; retry, or see /health")
+        raise Refusal(
+            reason,
+            f"the shim of replica {self.name} answered {response.status}; retry, or see /health",
+        )
 
     def probe_vllm(self) -> int | None:
         """vLLM's context length. It is asked itself, since the shim's health stays 200 after vLLM dies."""
@@ -70,27 +84,38 @@ class Replica:
         if not health.get("ok"):
             raise Unfit("says that it is not ready")
         if health.get("model") != self.model:
-            raise Unfit("serves another model than the serve config names; give both the same config")
+            raise Unfit(
+                "serves another model than the serve config names; give both the same config"
+            )
         return health, _get(self.shim, "/v1/models")
 
     def probe_tokenizer(self, joiner: str) -> tuple[tuple[int, ...], int | None]:
         """The sample's ids, and the joiner's id if it is one token."""
         joiner_ids = self.tokenize(joiner, SAMPLE_SECONDS)
-        return tuple(self.tokenize(SAMPLE, SAMPLE_SECONDS)), joiner_ids[0] if len(joiner_ids) == 1 else None
+        return tuple(self.tokenize(SAMPLE, SAMPLE_SECONDS)), joiner_ids[0] if len(
+            joiner_ids
+        ) == 1 else None
 
 
 def make_report(
-    shim_probe: tuple[dict[str, Any], dict[str, Any]], context: int | None, ids: tuple[int, ...], joiner_id: int | None
-) -> Report:
+    shim_probe: tuple[dict[str, Any], dict[str, Any]],
+    context: int | None,
+    ids: tuple[int, ...],
+    joiner_id: int | None,
+) -> ProbeResult:
     shim, models = shim_probe
     limits = [_positive(shim.get("max_state_tokens")), _positive(shim.get("state_cap"))]
     if context:
-        limits.append(context - (SELECTOR_SLACK if "selector" in shim else 1))  # the answer takes one token
+        limits.append(
+            context - (SELECTOR_SLACK if "selector" in shim else 1)
+        )  # the answer takes one token
     settings = {name: shim.get(name) for name in _PROMPT_SETTINGS}
     if isinstance(floor := settings["noul_floor"], dict):
         settings["noul_floor"] = floor.get("value")  # where it came from changes no answer
     room = min(filter(None, limits), default=None)
-    return Report(shim, models, context, room, json.dumps(settings, sort_keys=True), ids, joiner_id)
+    return ProbeResult(
+        shim, models, context, room, json.dumps(settings, sort_keys=True), ids, joiner_id
+    )
 
 
 def without_addresses(text: str) -> str:

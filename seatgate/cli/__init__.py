@@ -1,1 +1,1 @@
-"""The commands. The only place where the parts are put together."""
+"""One file for each command: its flags and its printing."""

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from seatgate.cli.batch import run_batch
-from seatgate.cli.remote import Remote, add_remote_options, complaint, harmless
+from seatgate.client.batch import run_batch
+from seatgate.client.remote import Remote, add_remote_options, complaint, harmless
 from seatgate.config import read_text
 from seatgate.errors import SetupError
 
@@ -24,16 +24,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
     about = "give it once for each choice (default: a yes/no question)"
     one.add_argument("--option", action="append", metavar="NAME[=DESCRIPTION]", help=about)
     state = one.add_mutually_exclusive_group()
-    state.add_argument("--state", metavar="TEXT", help="what the question is about (default: standard input)")
+    state.add_argument(
+        "--state", metavar="TEXT", help="what the question is about (default: standard input)"
+    )
     state.add_argument("--state-file", type=Path, metavar="FILE", help="the same, from a file")
-    one.add_argument("--json", action="store_true", help="print the gateway's reply instead of bars")
+    one.add_argument(
+        "--json", action="store_true", help="print the gateway's reply instead of bars"
+    )
     many = parser.add_argument_group("a file of requests")
-    many.add_argument("--batch", metavar="FILE", help="one JSON request on each line; - is standard input")
+    many.add_argument(
+        "--batch", metavar="FILE", help="one JSON request on each line; - is standard input"
+    )
     about = "where the results go; the same command resumes it (default: standard output)"
     many.add_argument("--output", type=Path, metavar="FILE", help=about)
-    many.add_argument("--concurrency", type=int, metavar="N", help=f"requests at once (default: {DEFAULT_CONCURRENCY})")
+    many.add_argument(
+        "--concurrency",
+        type=int,
+        metavar="N",
+        help=f"requests at once (default: {DEFAULT_CONCURRENCY})",
+    )
     add_remote_options(parser)
-    parser.epilog = "Exit status: 0 all answered, 1 something refused or failed, 2 could not run or go on."
+    parser.epilog = (
+        "Exit status: 0 all answered, 1 something refused or failed, 2 could not run or go on."
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -41,7 +54,11 @@ def run(args: argparse.Namespace) -> int:
     remote = Remote(args)
     if args.batch is not None:
         return run_batch(remote, args.batch, args.output, args.concurrency or DEFAULT_CONCURRENCY)
-    body = _standard_input("a QUESTION, or pipe in a JSON request") if args.question is None else _request(args)
+    body = (
+        _standard_input("a QUESTION, or pipe in a JSON request")
+        if args.question is None
+        else _request(args)
+    )
     response = remote.ask(body)
     reply = response.json()
     if args.json:
@@ -56,7 +73,9 @@ def run(args: argparse.Namespace) -> int:
             blocks = [_bars(args.question or name, answer) for name, answer in _answers(reply)]
             text = "\n\n".join([*blocks, _counts(reply["_admission"])])
         except (LookupError, TypeError, ValueError, AttributeError):
-            raise SetupError(f"the reply from {remote.url} cannot be drawn as bars; --json shows it") from None
+            raise SetupError(
+                f"the reply from {remote.url} cannot be drawn as bars; --json shows it"
+            ) from None
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # a terminal may lack the bars' characters
         print(text)
@@ -65,7 +84,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_flags(args: argparse.Namespace) -> None:
     if args.question is None and (args.option, args.state, args.state_file) != (None, None, None):
-        raise SetupError('--option, --state and --state-file need a question, as in: ask "Is it urgent?" --state TEXT')
+        raise SetupError(
+            '--option, --state and --state-file need a question, as in: ask "Is it urgent?" --state TEXT'
+        )
     if args.question is not None and args.batch is not None:
         raise SetupError("a batch holds its own questions; give either QUESTION or --batch")
     if args.batch is None and (args.output, args.concurrency) != (None, None):
@@ -98,7 +119,9 @@ def _request(args: argparse.Namespace) -> bytes:
         pairs = [option.partition("=") for option in args.option]
         criteria = {name.strip(): description.strip() or None for name, _, description in pairs}
         if len(criteria) < max(2, len(pairs)) or "" in criteria:
-            raise SetupError("give --option twice or more, each with a name of its own, or never for a yes/no question")
+            raise SetupError(
+                "give --option twice or more, each with a name of its own, or never for a yes/no question"
+            )
         question |= {"type": "choice", "criteria": criteria}
     request = {"state": _state(args), "questions": {_NAME: question}}
     return json.dumps(request, ensure_ascii=False).encode(errors="backslashreplace")
@@ -119,13 +142,18 @@ def _bars(title: str, answer: dict[str, Any]) -> str:
         verdict = f"{answer['score']:.2f}" if answer["type"] == "score" else answer["choice"]
     legend = answer.get("legend", {})
     lines = [f"{title}  ->  {verdict}"]
-    for name, share in shares.items():  # names go last, where wide characters cannot push a bar aside
+    for (
+        name,
+        share,
+    ) in shares.items():  # names go last, where wide characters cannot push a bar aside
         label = f"{name}: {legend[name]}" if name in legend else name
         lines.append(f"  {'█' * round(share * BAR_WIDTH):.<{BAR_WIDTH}} {share:6.1%}  {label}")
     return "\n".join(map(harmless, lines))
 
 
 def _counts(admission: dict[str, Any]) -> str:
-    largest, total, cap = (admission.get(name) for name in ("max_prompt_tokens", "shim_accounted_total", "cap"))
+    largest, total, cap = (
+        admission.get(name) for name in ("max_prompt_tokens", "shim_accounted_total", "cap")
+    )
     at_least = "at least " if admission.get("lower_bound") else ""
     return harmless(f"tokens: {at_least}{largest} in the largest prompt, {total} in all, cap {cap}")

@@ -10,9 +10,9 @@ from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
-from seatgate.cli.gateway import Gateway
+from seatgate.app.gateway import Gateway
 from seatgate.cli.serve import catch_signals, supervise
-from seatgate.config import Pair, Settings, load_settings
+from seatgate.config import ReplicaConfig, Settings, load_settings
 from seatgate.web.server import listen
 from shim_stub.shim import Shim
 from shim_stub.vllm import Vllm
@@ -30,13 +30,21 @@ _EXAMPLE = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--traffic", action="store_true", help="send waves of mixed load, to give the page some data")
-    parser.epilog = f"Of the settings it honours only {', '.join('FRONT_' + name for name in _HONOURED)}."
+    parser.add_argument(
+        "--traffic",
+        action="store_true",
+        help="send waves of mixed load, to give the page some data",
+    )
+    parser.epilog = (
+        f"Of the settings it honours only {', '.join('FRONT_' + name for name in _HONOURED)}."
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     signals = catch_signals()
-    given = load_settings({name: os.environ[name] for each in _HONOURED if (name := f"FRONT_{each}") in os.environ})
+    given = load_settings(
+        {name: os.environ[name] for each in _HONOURED if (name := f"FRONT_{each}") in os.environ}
+    )
     token = given.default_token() or f"demo-{secrets.token_urlsafe(12)}"
     with listen("127.0.0.1", 0) as placeholder:
         relay_port = placeholder.getsockname()[1]
@@ -44,7 +52,9 @@ def run(args: argparse.Namespace) -> int:
         shim = Shim(f"http://127.0.0.1:{relay_port}")
     with vllm, shim, tempfile.TemporaryDirectory(prefix="seatgate-demo-") as folder:
         settings = _with_stub_files(given, Path(folder))
-        settings = replace(settings, token=token, replicas=(Pair("stub", shim.url, vllm.url, relay_port),))
+        settings = replace(
+            settings, token=token, replicas=(ReplicaConfig("stub", shim.url, vllm.url, relay_port),)
+        )
         if args.traffic:
             from seatgate.cli import traffic
 
@@ -62,11 +72,21 @@ def _with_stub_files(settings: Settings, folder: Path) -> Settings:
     """Copied out, since inside a .pyz they have no path."""
     for name in "renderer.py", "serve_config.json":
         (folder / name).write_bytes(files("shim_stub").joinpath(name).read_bytes())
-    return replace(settings, shim_file=folder / "renderer.py", serve_config=folder / "serve_config.json")
+    return replace(
+        settings, shim_file=folder / "renderer.py", serve_config=folder / "serve_config.json"
+    )
 
 
 def _welcome(url: str, token: str, vllm_url: str) -> str:
-    curl = ["curl", "-s", f"{url}/decide", "-H", f"Authorization: Bearer {token}", "-d", json.dumps(_EXAMPLE)]
+    curl = [
+        "curl",
+        "-s",
+        f"{url}/decide",
+        "-H",
+        f"Authorization: Bearer {token}",
+        "-d",
+        json.dumps(_EXAMPLE),
+    ]
     return (
         f"seatgate is serving a stub model at {url}. Its answers come from word overlap.\n\n"
         f"{shlex.join(curl)}\n\n"

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from seatgate.access.keyring import Keyring
 from seatgate.admission.renderer import Renderer
+from seatgate.app.gateway import load_tls
 from seatgate.cli.checkup import Finding, check_replicas
-from seatgate.cli.gateway import load_tls
 from seatgate.config import Settings, load_settings
 from seatgate.errors import SetupError
 from seatgate.web.framing import ENCODINGS
@@ -31,9 +31,18 @@ def run(args: argparse.Namespace) -> int:
             print(f"{finding.status:8} {finding.check}: {finding.message}{remedy}", flush=True)
     failures = sum(finding.status == "failure" for finding in findings)
     if args.json:
-        print(json.dumps({"ok": not failures, "findings": [finding._asdict() for finding in findings]}, indent=2))
+        print(
+            json.dumps(
+                {"ok": not failures, "findings": [finding._asdict() for finding in findings]},
+                indent=2,
+            )
+        )
     else:
-        print(f"\n{failures} of {len(findings)} checks failed." if failures else "\nThe seat is sound.")
+        print(
+            f"\n{failures} of {len(findings)} checks failed."
+            if failures
+            else "\nThe seat is sound."
+        )
     return 1 if failures else 0
 
 
@@ -44,7 +53,9 @@ def _examine(config: Path | None) -> Iterator[Finding]:
         yield _failure("settings", error)
         return
     yield Finding(
-        "ok", "settings", f"{len(settings.replicas)} replica(s), to be served at {settings.bind} port {settings.port}"
+        "ok",
+        "settings",
+        f"{len(settings.replicas)} replica(s), to be served at {settings.bind} port {settings.port}",
     )
     yield from _check_keys(settings)
     yield _check_exposure(settings)
@@ -53,20 +64,30 @@ def _examine(config: Path | None) -> Iterator[Finding]:
     else:
         problem = "this Python has none, and the official SDK sends it by default on Python 3.14"
         yield Finding(
-            "warning", "zstd", problem, "run seatgate on Python 3.14, or pass compression=False to SDK clients"
+            "warning",
+            "zstd",
+            problem,
+            "run seatgate on Python 3.14, or pass compression=False to SDK clients",
         )
     try:
         renderer = Renderer(settings)
     except SetupError as error:
         yield _failure("renderer", error)
         return
-    yield Finding("ok", "renderer", f"{renderer.model['source']}, revision {renderer.model['revision']}")
+    yield Finding(
+        "ok", "renderer", f"{renderer.model['source']}, revision {renderer.model['revision']}"
+    )
     yield from check_replicas(settings, renderer)
 
 
 def _failure(check: str, error: SetupError) -> Finding:
     cause, _, remedy = str(error).rpartition("; ")
-    return Finding("failure", check, cause or remedy, remedy if cause else "correct it, as docs/settings.md describes")
+    return Finding(
+        "failure",
+        check,
+        cause or remedy,
+        remedy if cause else "correct it, as docs/settings.md describes",
+    )
 
 
 def _check_keys(settings: Settings) -> Iterator[Finding]:
@@ -78,7 +99,12 @@ def _check_keys(settings: Settings) -> Iterator[Finding]:
         if path and os.path.exists(path):
             mode = stat.S_IMODE(path.stat().st_mode)
             if mode & (stat.S_IRWXO | stat.S_IWGRP):
-                yield Finding("failure", check, f"{path} is open to other users (mode {mode:04o})", f"chmod 600 {path}")
+                yield Finding(
+                    "failure",
+                    check,
+                    f"{path} is open to other users (mode {mode:04o})",
+                    f"chmod 600 {path}",
+                )
             else:
                 yield Finding("ok", check, f"{path} is closed to other users")
 
@@ -96,4 +122,9 @@ def _check_exposure(settings: Settings) -> Finding:
     if loopback:
         return Finding("ok", "exposure", "plain HTTP, on loopback only")
     problem = f"tokens and records cross the network in plain HTTP, since bind is {settings.bind}"
-    return Finding("warning", "exposure", problem, "set tls_cert and tls_key, or bind to 127.0.0.1 behind a TLS proxy")
+    return Finding(
+        "warning",
+        "exposure",
+        problem,
+        "set tls_cert and tls_key, or bind to 127.0.0.1 behind a TLS proxy",
+    )

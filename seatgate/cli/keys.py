@@ -31,9 +31,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action.add_argument("name", metavar="NAME")
     add.add_argument("--rpm", type=int, metavar="N", help="requests a minute (default: no limit)")
     add.add_argument("--tpm", type=int, metavar="N", help="tokens a minute (default: no limit)")
-    add.add_argument("--weight", type=float, default=1.0, metavar="W", help="share of a busy seat (default: 1)")
-    add.add_argument("--scope", action="append", choices=SCOPES, help="repeat it for both (default: decide)")
-    rotate.add_argument("--grace", type=int, default=0, metavar="SECONDS", help="how long the old token still works")
+    add.add_argument(
+        "--weight", type=float, default=1.0, metavar="W", help="share of a busy seat (default: 1)"
+    )
+    add.add_argument(
+        "--scope", action="append", choices=SCOPES, help="repeat it for both (default: decide)"
+    )
+    rotate.add_argument(
+        "--grace", type=int, default=0, metavar="SECONDS", help="how long the old token still works"
+    )
     for action in add, rotate:
         action.add_argument("--expires", type=_moment, metavar="WHEN", help=_WHEN)
     for action in add, rotate, revoke, listing:
@@ -43,12 +49,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     path = load_settings(os.environ, args.config).keys
     if path is None:
-        raise SetupError("no key file is named; set FRONT_KEYS, or pass --config with a file that sets keys")
+        raise SetupError(
+            "no key file is named; set FRONT_KEYS, or pass --config with a file that sets keys"
+        )
     if args.action == "list":
         print(_listing(read_keys(path)))
         return 0
     if args.name == DEFAULT_KEY:
-        raise SetupError(f"{DEFAULT_KEY} is the key of FRONT_TOKEN and is not kept in the file; choose another name")
+        raise SetupError(
+            f"{DEFAULT_KEY} is the key of FRONT_TOKEN and is not kept in the file; choose another name"
+        )
     token = "sg_" + secrets.token_urlsafe(32)
     with editing_keys(path) as keys:
         try:
@@ -65,7 +75,9 @@ def _edit(keys: dict[str, Key], args: argparse.Namespace, digest: str, path: Pat
     name, now = args.name, int(time.time())
     if args.action == "add":
         if name in keys:
-            raise ValueError(f"key {name} exists; use `keys rotate {name}` for a new token, or revoke it first")
+            raise ValueError(
+                f"key {name} exists; use `keys rotate {name}` for a new token, or revoke it first"
+            )
         scopes = tuple(sorted(set(args.scope or ["decide"])))
         keys[name] = Key(name, digest, scopes, args.rpm, args.tpm, args.weight, args.expires)
         return f"Added key {name}. Its token is shown this once."
@@ -107,7 +119,11 @@ def _listing(keys: dict[str, Key]) -> str:
     def when(moment: int | None, past: str | None) -> str | None:
         if moment is None:
             return None
-        return past if moment <= time.time() else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
+        return (
+            past
+            if moment <= time.time()
+            else time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
+        )
 
     rows = [
         (

@@ -22,7 +22,9 @@ COMMANDS = {
 def add_config_option(parser: argparse.ArgumentParser) -> None:
     """Accepted before and after a command's name."""
     about = "a TOML file of settings (or FRONT_CONFIG); FRONT_* variables win over it"
-    parser.add_argument("--config", type=Path, metavar="FILE", default=argparse.SUPPRESS, help=about)
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", default=argparse.SUPPRESS, help=about
+    )
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -36,7 +38,9 @@ def main(argv: list[str] | None = None) -> int:
     add_config_option(parser)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, about in COMMANDS.items():
-        command = commands.add_parser(name, help=about, description=about[0].upper() + about[1:] + ".")
+        command = commands.add_parser(
+            name, help=about, description=about[0].upper() + about[1:] + "."
+        )
         if name != "demo":
             add_config_option(command)
         if name in words:

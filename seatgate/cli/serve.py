@@ -8,8 +8,8 @@ import threading
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
+from seatgate.app.gateway import Gateway
 from seatgate.cli import systemd
-from seatgate.cli.gateway import Gateway
 from seatgate.config import load_settings
 from seatgate.record import internal_error
 
@@ -17,7 +17,9 @@ PULSE_SECONDS = 0.5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Settings come from FRONT_* variables and the --config file; docs/settings.md lists them."
+    parser.epilog = (
+        "Settings come from FRONT_* variables and the --config file; docs/settings.md lists them."
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -40,11 +42,13 @@ def supervise(gateway: Gateway, signals: SimpleQueue[int]) -> int:
 
     def thread_died(failure: threading.ExceptHookArgs) -> None:
         """Without its probes or its key reloads the gateway would only seem well, so it stops to be restarted."""
-        internal_error(failure.exc_value or Exception(), gateway.seat.observer.notify)
+        internal_error(failure.exc_value or Exception(), gateway.services.observer.notify)
         signals.put(signal.SIGABRT)
 
     threading.excepthook = thread_died
-    with suppress(ValueError, OSError):  # the usual soft limit of 1,024 files is below our cap on connections
+    with suppress(
+        ValueError, OSError
+    ):  # the usual soft limit of 1,024 files is below our cap on connections
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     systemd.notify("READY=1", _status(gateway))
@@ -73,7 +77,7 @@ def _next(signals: SimpleQueue[int]) -> int | None:
 
 
 def _status(gateway: Gateway) -> str:
-    load, fleet = gateway.seat.pool.snapshot(), gateway.seat.fleet
+    load, fleet = gateway.services.pool.snapshot(), gateway.services.fleet
     running = sum(replica["calls"] for replica in load["replicas"].values())
     return (
         f"STATUS={len(fleet.standing.serving)} of {len(fleet.replicas)} replicas in service, "

@@ -13,7 +13,9 @@ def inherited_listener() -> socket.socket | None:
     if os.environ.get("LISTEN_PID") != str(os.getpid()):
         return None
     if os.environ.get("LISTEN_FDS") != "1":
-        raise SetupError("systemd must pass exactly one socket; keep one ListenStream= line in seatgate.socket")
+        raise SetupError(
+            "systemd must pass exactly one socket; keep one ListenStream= line in seatgate.socket"
+        )
     return socket.socket(fileno=FIRST_DESCRIPTOR)
 
 
@@ -21,4 +23,7 @@ def notify(*assignments: str) -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
             sock.settimeout(1)
-            sock.sendto("\n".join(assignments).encode(), "\0" + address[1:] if address[0] == "@" else address)
+            sock.sendto(
+                "\n".join(assignments).encode(),
+                "\0" + address[1:] if address[0] == "@" else address,
+            )

@@ -11,11 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatgate.access.keyfile import Key, digest_of, editing_keys
-from seatgate.backend.client import Client, TransportError
+from seatgate.web.client import Client, TransportError
 
 WAVE_SECONDS, CYCLE_SECONDS = 20, 45
 _WORDS = "the order invoice refund login error page is late and customer asked about a payment outage today".split()  # noqa: SIM905
-_OPTIONS = [{"id": "billing", "description": "invoice or refund"}, {"id": "web", "description": "login or outage"}]
+_OPTIONS = [
+    {"id": "billing", "description": "invoice or refund"},
+    {"id": "web", "description": "login or outage"},
+]
 
 
 @dataclass(frozen=True)
@@ -54,20 +57,28 @@ def start(url: str, tokens: dict[str, str], stopped: Callable[[], bool]) -> None
         headers = {"Authorization": f"Bearer {tokens[persona.name]}"}
         while not stopped():
             phase = (time.monotonic() - started) % CYCLE_SECONDS / WAVE_SECONDS
-            if not persona.in_waves or rank / 4 < phase < 1 - rank / 4:  # threads join and leave one by one
+            if (
+                not persona.in_waves or rank / 4 < phase < 1 - rank / 4
+            ):  # threads join and leave one by one
                 with suppress(TransportError):
                     client.request("POST", "/decide/shared", _body(persona), 30, headers)
             time.sleep(random.uniform(0.5, 1.5) * persona.pause)
 
     for persona in _PERSONAS:
         for index in range(persona.threads):
-            threading.Thread(target=act, args=(persona, index / persona.threads), daemon=True).start()
+            threading.Thread(
+                target=act, args=(persona, index / persona.threads), daemon=True
+            ).start()
 
 
 def _body(persona: _Persona) -> bytes:
-    words = 40_000 if random.random() < 0.01 else int(persona.words * random.uniform(0.3, 1.7))  # a few over the cap
+    words = (
+        40_000 if random.random() < 0.01 else int(persona.words * random.uniform(0.3, 1.7))
+    )  # a few over the cap
     decisions = [
         {"id": f"d{index}", "question": f"Which team takes point {index}?", "options": _OPTIONS}
         for index in range(persona.decisions)
     ]
-    return json.dumps({"state": " ".join(random.choices(_WORDS, k=words)), "decisions": decisions}).encode()
+    return json.dumps(
+        {"state": " ".join(random.choices(_WORDS, k=words)), "decisions": decisions}
+    ).encode()

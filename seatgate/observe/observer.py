@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from seatgate import __version__
-from seatgate.observe.ledger import KeyFigures, Ledger
+from seatgate.observe.aggregates import Aggregates, KeyFigures
 from seatgate.observe.log import Log
 from seatgate.observe.metrics import exposition
 from seatgate.record import Record
 
-BATCH = 64  # summing records together, with the processor's cache warm, is far cheaper than one by one
+BATCH = (
+    64  # summing records together, with the processor's cache warm, is far cheaper than one by one
+)
 
 
 class Observer:
@@ -21,7 +23,7 @@ class Observer:
         """`snapshot` takes whether to reset the peaks."""
         self._log, self._snapshot = log, snapshot
         self._lock = threading.Lock()
-        self._ledger = Ledger()
+        self._ledger = Aggregates()
         self._unsummed: deque[tuple[Record, float]] = deque()
         self._started, self._start_time = time.monotonic(), time.time()
 
@@ -41,7 +43,10 @@ class Observer:
             self._ledger.windows.roll(snapshot, time.time())
 
     def metrics(self) -> str:
-        live = self._snapshot(False) | {"start_time": self._start_time, "dropped_log_lines": self._log.dropped}
+        live = self._snapshot(False) | {
+            "start_time": self._start_time,
+            "dropped_log_lines": self._log.dropped,
+        }
         with self._up_to_date():
             return exposition(self._ledger, live)
 
@@ -93,7 +98,9 @@ def _replica_gauges(replica: dict[str, Any], live: dict[str, Any]) -> dict[str, 
         "healthy": not replica["trouble"],
         "trouble": replica["trouble"],
         "in_flight": replica["calls"],
-        "queue_depth": None if replica["trouble"] else live["queued"],  # one queue feeds every replica in service
+        "queue_depth": None
+        if replica["trouble"]
+        else live["queued"],  # one queue feeds every replica in service
         "tokens_in_flight": replica["tokens"],
         "max_calls": live["max_calls"],
         "max_tokens_in_flight": live["max_tokens_in_flight"],
@@ -102,7 +109,7 @@ def _replica_gauges(replica: dict[str, Any], live: dict[str, Any]) -> dict[str, 
     }
 
 
-def _keys(ledger: Ledger, live: dict[str, Any], uptime: float) -> dict[str, Any]:
+def _keys(ledger: Aggregates, live: dict[str, Any], uptime: float) -> dict[str, Any]:
     """Keys in force, and revoked ones that have figures."""
     unused = KeyFigures().tally.summary(uptime)
     used = {name: figures.tally.summary(uptime) for name, figures in ledger.keys.items() if name}
@@ -112,7 +119,10 @@ def _keys(ledger: Ledger, live: dict[str, Any], uptime: float) -> dict[str, Any]
             "in_flight": live["requests_by_key"].get(name, 0),
             "queue_depth": live["queued_by_key"].get(name, 0),
             "revoked": name not in live["keys"],
-            **{limit: getattr(live["keys"].get(name), limit, None) for limit in ("weight", "rpm", "tpm")},
+            **{
+                limit: getattr(live["keys"].get(name), limit, None)
+                for limit in ("weight", "rpm", "tpm")
+            },
         }
         for name in sorted({*used, *live["keys"]})
     }

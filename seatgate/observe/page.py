@@ -7,7 +7,16 @@ from importlib.resources import files
 
 _STYLES = ("theme.css", "layout.css", "figures.css")
 # Joined into one module, so each sees the names of those before it.
-_SCRIPTS = ("dom.js", "gateway.js", "plots.js", "tables.js", "summary.js", "monitor.js", "decide.js", "main.js")
+_SCRIPTS = (
+    "dom.js",
+    "gateway.js",
+    "plots.js",
+    "tables.js",
+    "summary.js",
+    "monitor.js",
+    "decide.js",
+    "main.js",
+)
 
 
 @cache
@@ -36,7 +45,9 @@ def load() -> tuple[bytes, dict[str, str]]:
 
 
 def _read(*names: str) -> str:
-    return "\n".join(files("seatgate.observe.ui").joinpath(name).read_text(encoding="utf-8") for name in names)
+    return "\n".join(
+        files("seatgate.observe.ui").joinpath(name).read_text(encoding="utf-8") for name in names
+    )
 
 
 def _hash_source(text: str) -> str:

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from itertools import islice
 from typing import Any
 
-from seatgate.observe.tally import percentile
+from seatgate.observe.request_stats import percentile
 
 KEPT_WINDOWS = 900
 
@@ -35,7 +35,10 @@ class Windows:
 
         def use(before: dict[str, Any], after: dict[str, Any]) -> dict[str, float]:
             busy = after["busy_seconds"] - before["busy_seconds"]
-            return {"busy_seconds": round(busy, 4), "idle_seconds": round(max(0.0, seconds - busy), 4)}
+            return {
+                "busy_seconds": round(busy, 4),
+                "idle_seconds": round(max(0.0, seconds - busy), 4),
+            }
 
         replicas = {
             name: use(opening["replicas"][name], replica)

@@ -12,16 +12,17 @@ from socketserver import BaseRequestHandler
 from typing import TYPE_CHECKING
 from wsgiref.handlers import format_date_time
 
-from seatgate.caller import caller_left
-from seatgate.deadline import TimedSocket
-from seatgate.errors import Refusal
+from seatgate.errors import Refusal, caller_left
 from seatgate.web import framing
 from seatgate.web.messages import Reply, Request, Reserve
+from seatgate.web.timed_socket import TimedSocket
 
 if TYPE_CHECKING:
     from seatgate.web.server import Server
 
-IDLE_SECONDS = 60.0  # longer than the official SDK keeps a connection, so that the client closes first
+IDLE_SECONDS = (
+    60.0  # longer than the official SDK keeps a connection, so that the client closes first
+)
 HEAD_SECONDS = 10.0
 BODY_SECONDS = 30.0
 WRITE_SECONDS = 60.0
@@ -51,7 +52,9 @@ class Connection(BaseRequestHandler):
         self._unread = False  # whether bytes of the current request may still be on their way
 
     def handle(self) -> None:
-        with suppress(OSError):  # the peer left, stayed silent or failed its handshake: nobody is there to tell
+        with suppress(
+            OSError
+        ):  # the peer left, stayed silent or failed its handshake: nobody is there to tell
             if isinstance(self.client_address, tuple):  # not so on a Unix socket from systemd
                 self.request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if isinstance(self.request, ssl.SSLSocket):
@@ -80,9 +83,13 @@ class Connection(BaseRequestHandler):
             reply = self.server.respond(request)
         # Bytes left unread would be taken for the next request.
         closing = self._unread or not (head and head.keeps_alive) or self.server.draining
-        self.server.mark_idle(self.request)  # already, or a peer that never reads could hold its place
+        self.server.mark_idle(
+            self.request
+        )  # already, or a peer that never reads could hold its place
         self._io.allow(WRITE_SECONDS)
-        self._io.send(encode_reply(reply, closing=closing, head_only=bool(head and head.method == "HEAD")))
+        self._io.send(
+            encode_reply(reply, closing=closing, head_only=bool(head and head.method == "HEAD"))
+        )
         return not closing
 
     def _read_head(self) -> framing.Head:
@@ -90,7 +97,9 @@ class Connection(BaseRequestHandler):
         try:
             return framing.read_head(self._stream)
         except TimeoutError:
-            raise Refusal("slow_sender", f"the headers must arrive within {HEAD_SECONDS:g} s") from None
+            raise Refusal(
+                "slow_sender", f"the headers must arrive within {HEAD_SECONDS:g} s"
+            ) from None
 
     def _as_request(self, head: framing.Head) -> Request:
         length = framing.body_length(head)
@@ -99,21 +108,34 @@ class Connection(BaseRequestHandler):
         self._unread = length != 0
         path, _, query = head.target.partition("?")
         path = "/" + path.lstrip("/")  # a base URL that ends in a slash doubles it
-        return Request(head.method, path, query, head.headers, partial(self._read_body, head, length), self._gone)
+        return Request(
+            head.method,
+            path,
+            query,
+            head.headers,
+            partial(self._read_body, head, length),
+            self._gone,
+        )
 
-    def _read_body(self, head: framing.Head, length: int | None, limit: int, reserve: Reserve) -> bytes:
+    def _read_body(
+        self, head: framing.Head, length: int | None, limit: int, reserve: Reserve
+    ) -> bytes:
         encoding = framing.content_encoding(head.headers)
         framing.claim(length or 0, 0, limit, reserve)
         self._io.allow(BODY_SECONDS)
         try:
-            if "expect" in head.headers and head.version == "HTTP/1.1":  # only now, which is after auth
+            if (
+                "expect" in head.headers and head.version == "HTTP/1.1"
+            ):  # only now, which is after auth
                 self._io.send(b"HTTP/1.1 100 Continue\r\n\r\n")
             if length is None:
                 body = framing.read_chunked(self._stream, limit, reserve)
             else:
                 body = framing.read_exactly(self._stream, length)
         except TimeoutError:
-            raise Refusal("slow_sender", f"the body must arrive within {BODY_SECONDS:g} s") from None
+            raise Refusal(
+                "slow_sender", f"the body must arrive within {BODY_SECONDS:g} s"
+            ) from None
         except OSError:
             raise caller_left() from None
         self._unread = False

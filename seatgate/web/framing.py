@@ -56,7 +56,12 @@ def _malformed(problem: str) -> Refusal:
 
 
 def _too_large(limit: int) -> Refusal:
-    return Refusal("body_too_large", f"body over {limit >> 20} MiB", "send a shorter state or fewer questions")
+    return Refusal(
+        "body_too_large",
+        f"body over {limit >> 20} MiB",
+        "send a shorter state or fewer questions",
+        terse=True,
+    )
 
 
 def read_head(stream: BufferedIOBase) -> Head:
@@ -71,7 +76,9 @@ def read_head(stream: BufferedIOBase) -> Head:
 
 def _read_line(stream: BufferedIOBase, room: int) -> str:
     if len(line := stream.readline(room + 1)) > room:
-        raise Refusal("head_too_large", f"the request line and headers must fit {MAX_HEAD_BYTES >> 10} KiB")
+        raise Refusal(
+            "head_too_large", f"the request line and headers must fit {MAX_HEAD_BYTES >> 10} KiB"
+        )
     return line.decode("latin-1")
 
 
@@ -82,7 +89,9 @@ def _read_fields(stream: BufferedIOBase, room: int) -> dict[str, str]:
             return headers
         room -= len(line)
         if not (field := _FIELD.fullmatch(line)):
-            raise _malformed("each header must be one line that reads Name: value, and an empty line must follow")
+            raise _malformed(
+                "each header must be one line that reads Name: value, and an empty line must follow"
+            )
         name, value = field[1].lower(), field[2].strip(" \t")
         if name in headers and name in _SINGLE_FIELDS:
             raise _malformed(f"send the {name} header once")
@@ -113,7 +122,9 @@ def content_encoding(headers: dict[str, str]) -> str | None:
     problem = f"Content-Encoding must be absent or one of: {', '.join(ENCODINGS)}"
     if encoding == "zstd":
         problem = "this Python has no zstd: pass compression=False to the SDK client, or run seatgate on Python 3.14"
-    raise Refusal("unsupported_encoding", problem, extra_headers={"Accept-Encoding": ", ".join(ENCODINGS)})
+    raise Refusal(
+        "unsupported_encoding", problem, extra_headers={"Accept-Encoding": ", ".join(ENCODINGS)}
+    )
 
 
 def claim(size: int, already: int, limit: int, reserve: Reserve) -> None:
@@ -152,9 +163,13 @@ def decompress(data: bytes, encoding: str, limit: int, reserve: Reserve) -> byte
             while not decompressor.eof and (step := decompressor.decompress(data, STEP_BYTES)):
                 claim(len(step), len(body), limit, reserve)
                 body += step
-                data = getattr(decompressor, "unconsumed_tail", b"")  # zlib hands back what zstd keeps
+                data = getattr(
+                    decompressor, "unconsumed_tail", b""
+                )  # zlib hands back what zstd keeps
             if not decompressor.eof:
                 break
             if not (data := decompressor.unused_data):
                 return bytes(body)
-    raise _malformed(f"the body is not whole {encoding} data in at most {MAX_FRAMES} frames; check Content-Encoding")
+    raise _malformed(
+        f"the body is not whole {encoding} data in at most {MAX_FRAMES} frames; check Content-Encoding"
+    )

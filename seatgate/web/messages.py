@@ -15,7 +15,9 @@ class Request:
     path: str
     query: str
     headers: dict[str, str]  # by lower-case name
-    read_body: Callable[[int, Reserve], bytes]  # takes the limit; nothing is read until it is called
+    read_body: Callable[
+        [int, Reserve], bytes
+    ]  # takes the limit; nothing is read until it is called
     gone: Callable[[], bool]
 
 
@@ -32,4 +34,6 @@ def json_reply(value: object, status: int = 200) -> Reply:
 
 
 def refusal_reply(refusal: Refusal) -> Reply:
-    return Reply(refusal.status, json.dumps(refusal.body()).encode(), headers=dict(refusal.headers()))
+    return Reply(
+        refusal.status, json.dumps(refusal.body()).encode(), headers=dict(refusal.headers())
+    )

@@ -12,9 +12,9 @@ from http.server import ThreadingHTTPServer
 from typing import Any
 
 from seatgate.errors import Refusal, SetupError
-from seatgate.threads import Threads
 from seatgate.web.connection import Connection, encode_reply
 from seatgate.web.messages import Reply, Request, refusal_reply
+from seatgate.web.threads import Threads
 
 BACKLOG = 1024
 IDLE_GRACE_SECONDS = 2.0  # a request may be on its way down a connection that looks idle
@@ -25,10 +25,16 @@ def listen(host: str, port: int) -> socket.socket:
     host = host.strip("[]")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
+        return socket.create_server(
+            (host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::"
+        )
     except (OSError, ValueError, TypeError) as error:
         cause = errno.errorcode.get(getattr(error, "errno", 0), "not an address")
-        remedy = "stop what uses it or choose another port" if cause == "EADDRINUSE" else "check the address and port"
+        remedy = (
+            "stop what uses it or choose another port"
+            if cause == "EADDRINUSE"
+            else "check the address and port"
+        )
         raise SetupError(f"cannot listen on {host} port {port} ({cause}); {remedy}") from None
 
 
@@ -52,7 +58,9 @@ class Server(ThreadingHTTPServer):
         self._max_connections = max_connections
         self._threads_kept = Threads("connection")
         self._lock = threading.Lock()
-        self._idle: dict[socket.socket, float] = {}  # since when, oldest first; all that no handler is working for
+        self._idle: dict[
+            socket.socket, float
+        ] = {}  # since when, oldest first; all that no handler is working for
         self._busy: set[socket.socket] = set()
 
     @property
@@ -65,7 +73,9 @@ class Server(ThreadingHTTPServer):
     def stop_accepting(self) -> None:
         self.draining = True
         self.shutdown()
-        with suppress(OSError):  # the kernel has already said yes to these, and closing would reset them
+        with suppress(
+            OSError
+        ):  # the kernel has already said yes to these, and closing would reset them
             for _ in range(BACKLOG):
                 self.process_request(*self.get_request())
         self.socket.close()
@@ -101,14 +111,18 @@ class Server(ThreadingHTTPServer):
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 time.sleep(0.1)  # the listener stays readable, so the accept loop would spin
             raise
-        if self.tls:  # the handshake is left to the connection's thread, where a silent client blocks nobody
+        if (
+            self.tls
+        ):  # the handshake is left to the connection's thread, where a silent client blocks nobody
             sock = self.tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
         return sock, address
 
     def process_request(self, request: Any, client_address: Any) -> None:
         if self._make_room(request):
             with suppress(RuntimeError):  # the system is out of threads
-                return self._threads_kept.run(partial(self.process_request_thread, request, client_address))
+                return self._threads_kept.run(
+                    partial(self.process_request_thread, request, client_address)
+                )
         if not self.tls:
             with suppress(OSError):
                 request.setblocking(False)

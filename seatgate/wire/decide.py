@@ -5,12 +5,14 @@ from typing import Any
 
 from seatgate.errors import Place, Refusal
 from seatgate.wire.markers import refuse_markers
-from seatgate.wire.systemone import Ask, Json, read_state
+from seatgate.wire.systemone import Json, ParsedRequest, read_state
 
 QUESTIONS_PER_CALL = 16
 MIN_OPTIONS, MAX_OPTIONS = 2, 16
 
-_Slot = tuple[str, int, str, list[str]]  # a decision's id, its call, its field in that call, its option ids
+_Slot = tuple[
+    str, int, str, list[str]
+]  # a decision's id, its call, its field in that call, its option ids
 
 
 def route_for(body: Json) -> str:
@@ -20,25 +22,35 @@ def route_for(body: Json) -> str:
     return "/decide" if "questions" not in body and "question" in body else "/v1/systemone"
 
 
-def read_decide(body: Json) -> Ask:
+def read_decide(body: Json) -> ParsedRequest:
     calls, slots = _split([body], [()])
 
     def compose(replies: list[Json], model: Json, seconds: float) -> Json:
         return _results(slots, replies, model)[0] | {"total_seconds": seconds}
 
-    return Ask(read_state(body), calls, {}, lambda *_: (), compose)
+    return ParsedRequest(read_state(body), calls, {}, lambda *_: (), compose)
 
 
-def read_shared(body: Json, max_decisions: int) -> Ask:
+def read_shared(body: Json, max_decisions: int) -> ParsedRequest:
     decisions = body.get("decisions")
     if not isinstance(decisions, list) or not 1 <= len(decisions) <= max_decisions:
-        raise Refusal("invalid_request", f"decisions must be a list of 1..{max_decisions}", place=("decisions",))
+        raise Refusal(
+            "invalid_request",
+            f"decisions must be a list of 1..{max_decisions}",
+            place=("decisions",),
+        )
     calls, slots = _split(decisions, [("decisions", index) for index in range(len(decisions))])
 
     def place_of(call: int, field: str) -> Place:
         return ("decisions", call * QUESTIONS_PER_CALL + list(calls[call]).index(field))
 
-    return Ask(read_state(body), calls, {}, place_of, partial(_compose_shared, slots, [len(call) for call in calls]))
+    return ParsedRequest(
+        read_state(body),
+        calls,
+        {},
+        place_of,
+        partial(_compose_shared, slots, [len(call) for call in calls]),
+    )
 
 
 def _split(decisions: list[Any], places: list[Place]) -> tuple[list[Json], list[_Slot]]:
@@ -57,15 +69,25 @@ def _split(decisions: list[Any], places: list[Place]) -> tuple[list[Json], list[
 
 
 def _has_strings(value: object, first: str, second: str) -> bool:
-    return isinstance(value, dict) and isinstance(value.get(first), str) and isinstance(value.get(second), str)
+    return (
+        isinstance(value, dict)
+        and isinstance(value.get(first), str)
+        and isinstance(value.get(second), str)
+    )
 
 
 def _question(decision: Any, index: int, place: Place) -> Json:
     if not _has_strings(decision, "id", "question"):
-        raise Refusal("invalid_request", f"decision {index}: needs string id and question", place=place)
+        raise Refusal(
+            "invalid_request", f"decision {index}: needs string id and question", place=place
+        )
 
     def refusal(field: str, problem: str) -> Refusal:
-        return Refusal("invalid_request", f"decision {decision['id'][:200]!r}: {problem}", place=(*place, field))
+        return Refusal(
+            "invalid_request",
+            f"decision {decision['id'][:200]!r}: {problem}",
+            place=(*place, field),
+        )
 
     options = decision.get("options")
     if not isinstance(options, list) or not MIN_OPTIONS <= len(options) <= MAX_OPTIONS:
@@ -76,7 +98,10 @@ def _question(decision: Any, index: int, place: Place) -> Json:
     if len(criteria) < len(options):
         raise refusal("options", "option ids must be unique")
     if decision.get("orderings") not in (None, "none"):
-        raise refusal("orderings", "orderings must be 'none'; ask in each order and combine the answers yourself")
+        raise refusal(
+            "orderings",
+            "orderings must be 'none'; ask in each order and combine the answers yourself",
+        )
     refuse_markers(decision["question"], (*place, "question"))
     refuse_markers(options, (*place, "options"))
     return {"type": "choice", "instructions": decision["question"], "criteria": criteria}
@@ -90,7 +115,9 @@ def _results(slots: list[_Slot], replies: list[Json], model: Json) -> list[Json]
         try:
             probabilities = [answer["probabilities"][option] for option in option_ids]
         except (KeyError, TypeError):
-            raise Refusal("answer_withheld", f"the shim's answer to {field} lacks an option; run `doctor`") from None
+            raise Refusal(
+                "answer_withheld", f"the shim's answer to {field} lacks an option; run `doctor`"
+            ) from None
         results.append(
             {
                 "id": decision_id,
@@ -108,7 +135,9 @@ def _results(slots: list[_Slot], replies: list[Json], model: Json) -> list[Json]
     return results
 
 
-def _compose_shared(slots: list[_Slot], sizes: list[int], replies: list[Json], model: Json, seconds: float) -> Json:
+def _compose_shared(
+    slots: list[_Slot], sizes: list[int], replies: list[Json], model: Json, seconds: float
+) -> Json:
     timing = {
         "total_seconds": seconds,
         "calls": len(replies),

@@ -12,22 +12,32 @@ from seatgate.errors import Place, Refusal, invalid
 MAX_BODY_BYTES = 4 << 20
 MAX_DEPTH = 128
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_encode_strictly = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
+_encode_strictly = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, check_circular=False
+).encode
 
 
 def decode_body(raw: bytes, content_type: str = "") -> dict[str, Any]:
     if content_type.lower().startswith("multipart/"):
-        raise invalid((), "multipart/form-data carries images, which cannot be counted; send JSON", "unsupported_input")
+        raise invalid(
+            (),
+            "multipart/form-data carries images, which cannot be counted; send JSON",
+            reason="unsupported_input",
+        )
     too_deep = f"JSON may nest at most {MAX_DEPTH} deep; flatten it, or send the state as a string"
     try:
         body = json.loads(raw or b"null", object_pairs_hook=_without_repeats)
     except RecursionError:
         raise invalid((), too_deep) from None
     except ValueError as error:
-        raise Refusal("invalid_request", "body is not JSON", str(error), place=()) from None
+        raise Refusal(
+            "invalid_request", "body is not JSON", str(error), terse=True, place=()
+        ) from None
     if not isinstance(body, dict):
         raise Refusal("invalid_request", "body must be a JSON object", place=())
-    if raw.count(b"{") + raw.count(b"[") > MAX_DEPTH and any(depth > MAX_DEPTH for depth, _ in levels(body)):
+    if raw.count(b"{") + raw.count(b"[") > MAX_DEPTH and any(
+        depth > MAX_DEPTH for depth, _ in levels(body)
+    ):
         raise invalid((), too_deep)
     try:
         _encode_strictly(body).encode()
@@ -35,8 +45,12 @@ def decode_body(raw: bytes, content_type: str = "") -> dict[str, Any]:
         place = find(body, lambda value: holds_text(value, _SURROGATE)) or ()
         raise invalid(place, "a lone surrogate is not text; send whole characters") from None
     except ValueError:
-        place = find(body, lambda value: isinstance(value, float) and not math.isfinite(value)) or ()
-        raise invalid(place, "a number must be finite and under 1e308, and not NaN; send null or a string") from None
+        place = (
+            find(body, lambda value: isinstance(value, float) and not math.isfinite(value)) or ()
+        )
+        raise invalid(
+            place, "a number must be finite and under 1e308, and not NaN; send null or a string"
+        ) from None
     return body
 
 
@@ -45,7 +59,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) < len(pairs):
         repeated = Counter(name for name, _ in pairs).most_common(1)[0][0]
-        raise invalid((), f"the name {repeated[:80]!r} stands twice in one object; give each member its own")
+        raise invalid(
+            (), f"the name {repeated[:80]!r} stands twice in one object; give each member its own"
+        )
     return members
 
 
@@ -53,7 +69,11 @@ def levels(root: object) -> Iterator[tuple[int, int]]:
     """For each level of nesting, its depth and how many values its objects and arrays hold."""
     depth, values = 0, [root]
     while containers := [value for value in values if isinstance(value, (dict, list))]:
-        values = [value for each in containers for value in (each.values() if isinstance(each, dict) else each)]
+        values = [
+            value
+            for each in containers
+            for value in (each.values() if isinstance(each, dict) else each)
+        ]
         depth += 1
         yield depth, len(values)
 

@@ -15,5 +15,10 @@ def escape_markers(state: str) -> tuple[str, int]:
 
 def refuse_markers(question: object, place: Place) -> None:
     """A question is the caller's own wording, and its option names come back in the answer, so it is not rewritten."""
-    if "<|" in repr(question) and (inner := find(question, lambda value: holds_text(value, _MARKER))) is not None:
-        raise invalid((*place, *inner), "a question or option cannot hold a marker shaped <|name|>; reword it")
+    if (
+        "<|" in repr(question)
+        and (inner := find(question, lambda value: holds_text(value, _MARKER))) is not None
+    ):
+        raise invalid(
+            (*place, *inner), "a question or option cannot hold a marker shaped <|name|>; reword it"
+        )

@@ -40,20 +40,42 @@ def _said(schema: Json, description: str) -> Json:
 def _requests() -> dict[str, Json]:
     orderings = {"enum": ["none", None]}
     tier = {"enum": [*EFFORT_TIERS, None]}
-    options = _list(_object({"id": TEXT, "description": TEXT}), minItems=MIN_OPTIONS, maxItems=MAX_OPTIONS)
-    decision = {"id": TEXT, "question": TEXT, "options": _said(options | {"uniqueItems": True}, "Ids must differ.")}
-    decisions = _said(_list(ref("Decision"), minItems=1), "At most the max_decisions that /health gives.")
+    options = _list(
+        _object({"id": TEXT, "description": TEXT}), minItems=MIN_OPTIONS, maxItems=MAX_OPTIONS
+    )
+    decision = {
+        "id": TEXT,
+        "question": TEXT,
+        "options": _said(options | {"uniqueItems": True}, "Ids must differ."),
+    }
+    decisions = _said(
+        _list(ref("Decision"), minItems=1), "At most the max_decisions that /health gives."
+    )
     state, example_state = {"state": ref("State")}, {"state": "The checkout page returns an error."}
-    example_options = [{"id": "web", "description": "the shop's pages"}, {"id": "billing", "description": "money"}]
-    example_decision = {"id": "team", "question": "Which team takes this?", "options": example_options}
+    example_options = [
+        {"id": "web", "description": "the shop's pages"},
+        {"id": "billing", "description": "money"},
+    ]
+    example_decision = {
+        "id": "team",
+        "question": "Which team takes this?",
+        "options": example_options,
+    }
     example_questions = {"urgent": {"type": "noul", "instructions": "Is this urgent?"}}
 
     def request(required: Json, example: Json, **optional: Json) -> Json:
-        schema = _object(state | required, orderings=orderings, **optional) | {"examples": [example_state | example]}
-        return _said(schema, f"Refused, as they cannot be counted: {', '.join(UNCOUNTABLE_FIELDS)}.")
+        schema = _object(state | required, orderings=orderings, **optional) | {
+            "examples": [example_state | example]
+        }
+        return _said(
+            schema, f"Refused, as they cannot be counted: {', '.join(UNCOUNTABLE_FIELDS)}."
+        )
 
     return {
-        "State": {"type": ["string", "object", "array", "number", "boolean"], "description": "The record; no images."},
+        "State": {
+            "type": ["string", "object", "array", "number", "boolean"],
+            "description": "The record; no images.",
+        },
         "Decision": _object(decision, orderings=orderings),
         "Question": {
             "description": "No text in a question may hold a marker shaped <|name|>. The shim limits the options.",
@@ -63,11 +85,17 @@ def _requests() -> dict[str, Json]:
                     type={"const": "choice"},
                     instructions=_CONTENT,
                 ),
-                _object({"type": {"const": "score"}, "criteria": _list(_CONTENT, minItems=1)}, instructions=_CONTENT),
+                _object(
+                    {"type": {"const": "score"}, "criteria": _list(_CONTENT, minItems=1)},
+                    instructions=_CONTENT,
+                ),
                 _object(
                     {"type": {"const": "noul"}},
                     instructions=_CONTENT,
-                    criteria={"type": ["object", "null"], "properties": dict.fromkeys(("true", "false"), _CONTENT)},
+                    criteria={
+                        "type": ["object", "null"],
+                        "properties": dict.fromkeys(("true", "false"), _CONTENT),
+                    },
                 ),
             ],
         },
@@ -107,26 +135,40 @@ def _answers() -> dict[str, Json]:
         "call": _object({"index": COUNT, "field": TEXT, "questions": COUNT}),
     }
     seconds = {"total_seconds": _NUMBER}
-    timing = _object(seconds | {"calls": COUNT, "questions_per_call": _list(COUNT), "input_tokens": _list(COUNT)})
+    timing = _object(
+        seconds | {"calls": COUNT, "questions_per_call": _list(COUNT), "input_tokens": _list(COUNT)}
+    )
     usage = _object({"input_tokens": COUNT}, output_tokens=COUNT)
-    problem = _object({"loc": _list({"type": ["string", "integer"]}), "msg": TEXT, "type": ref("Reason")})
+    problem = _object(
+        {"loc": _list({"type": ["string", "integer"]}), "msg": TEXT, "type": ref("Reason")}
+    )
     detail = {"oneOf": [_object({"error_type": ref("Reason"), "message": TEXT}), _list(problem)]}
     return {
-        "Admission": _said(_object(counts), "The cap applies to each call; the first two figures are the highest."),
+        "Admission": _said(
+            _object(counts), "The cap applies to each call; the first two figures are the highest."
+        ),
         "Answer": {
             "oneOf": [
                 _object({"type": {"const": "choice"}, "choice": TEXT} | spread),
                 _object({"type": {"const": "score"}, "score": _NUMBER, "legend": _OBJECT} | spread),
-                _object({"type": {"const": "noul"}, "noul": _said(_NUMBER, "The probability of yes.")}),
+                _object(
+                    {"type": {"const": "noul"}, "noul": _said(_NUMBER, "The probability of yes.")}
+                ),
             ]
         },
-        "Answers": _object({"model": TEXT, "answers": _map(ref("Answer")), "usage": usage} | admission),
+        "Answers": _object(
+            {"model": TEXT, "answers": _map(ref("Answer")), "usage": usage} | admission
+        ),
         "Result": _object(result),
         "DecideReply": {"allOf": [ref("Result"), _object(seconds | admission)]},
         "SharedReply": _object({"results": _list(ref("Result")), "timing": timing} | admission),
         "Count": {"allOf": [ref("Admission"), _object({"admitted": _FLAG})]},
         "Reason": {"enum": list(REASONS)},
-        "Error": _object({"error": TEXT, "detail": detail}, **counts, reported_tokens={"type": ["integer", "null"]}),
+        "Error": _object(
+            {"error": TEXT, "detail": detail},
+            **counts,
+            reported_tokens={"type": ["integer", "null"]},
+        ),
     }
 
 
@@ -141,7 +183,9 @@ def _reports() -> dict[str, Json]:
         "max_questions_per_call": COUNT,
         "orderings": _list(TEXT),
         "counting": {"enum": ["seam", "whole", None]},
-        "replicas": _list(_object({"name": TEXT, "healthy": _FLAG, "trouble": {"type": ["string", "null"]}})),
+        "replicas": _list(
+            _object({"name": TEXT, "healthy": _FLAG, "trouble": {"type": ["string", "null"]}})
+        ),
         "warnings": _list(TEXT),
     }
     stats = (
@@ -153,7 +197,9 @@ def _reports() -> dict[str, Json]:
     listed = _object({"name": TEXT, "description": TEXT, "release_date": TEXT | {"format": "date"}})
     return {
         "Model": _object({"name": TEXT, "source": TEXT, "revision": TEXT}),
-        "Models": _object({"data": _list(_object({"id": TEXT})), "models": _list(listed)}, object=TEXT),
+        "Models": _object(
+            {"data": _list(_object({"id": TEXT})), "models": _list(listed)}, object=TEXT
+        ),
         "Health": _object(health, backend=_said(_OBJECT, "The shim's own report."), error=TEXT),
         "Live": _object({"status": {"const": "ok"}}),
         "Stats": _object(stats),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from seatgate.backend.fairqueue import FairQueue
+from seatgate.scheduling.fair_queue import FairQueue
 
 REMEMBERED_STATES = 4096
 
@@ -87,7 +87,11 @@ class Schedule(Generic[Job]):
     def _next(self, serving: Sequence[str]) -> tuple[Job, str] | None:
         available = [name for name in serving if self.loads[name].calls < self._max_calls]
         for job in self.queue.heads() if available else ():
-            wanted = [name for name in available if job.pin.replica not in serving or job.pin.replica == name]
+            wanted = [
+                name
+                for name in available
+                if job.pin.replica not in serving or job.pin.replica == name
+            ]
             if fitting := [name for name in wanted if self._fits(job, self.loads[name])]:
                 return job, self._choose(job, fitting)
             # Nobody overtakes it on a replica that it waits for, or small calls would starve a large one.
@@ -102,7 +106,9 @@ class Schedule(Generic[Job]):
 
     def _choose(self, job: Job, fitting: list[str]) -> str:
         def busyness(name: str) -> float:
-            return max(self.loads[name].calls / self._max_calls, self.loads[name].tokens / self._max_tokens)
+            return max(
+                self.loads[name].calls / self._max_calls, self.loads[name].tokens / self._max_tokens
+            )
 
         idlest, warm = min(fitting, key=busyness), self._last_reader.get(job.state_hash)
         return warm if warm in fitting and busyness(warm) - busyness(idlest) <= 0.25 else idlest

@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
+from seatgate.admission.call import Overlong, Prompts, Tokenize, comma_separated
 from seatgate.admission.count import tokenize_together
-from seatgate.admitted import Overlong, Prompts, Tokenize, comma_separated
 from seatgate.errors import Refusal
 
 EDGE_CHARACTERS = 400
@@ -19,7 +19,10 @@ _WORD_END = re.compile(r'[^\W\d_](?=[ ,."\n，。])')
 
 class Reuse:
     def __init__(
-        self, held: Callable[[], Iterable[Prompts]], tokenize: Tokenize, joiner_id: Callable[[], int | None]
+        self,
+        held: Callable[[], Iterable[Prompts]],
+        tokenize: Tokenize,
+        joiner_id: Callable[[], int | None],
     ) -> None:
         """While `joiner_id()` is None the seam is not in use, and nothing is reused."""
         self._held, self._tokenize, self._joiner_id = held, tokenize, joiner_id
@@ -46,7 +49,9 @@ def state_ids(prompts: Prompts, tokenize: Tokenize, joiner_id: int) -> Sequence[
     if not first or not last:
         return None
     left, right = first.end(), last.end()
-    pieces = tokenize_together([text[:left], text[right:], text[start:left], text[right:end]], tokenize, joiner_id)
+    pieces = tokenize_together(
+        [text[:left], text[right:], text[start:left], text[right:end]], tokenize, joiner_id
+    )
     if pieces is None:
         return None
     before, after, opening, closing = map(list, pieces)

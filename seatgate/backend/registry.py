@@ -7,40 +7,47 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from seatgate.admitted import Overlong
-from seatgate.backend.client import TimedOut, TransportError, Unreachable
-from seatgate.backend.health import Health, Report, agree, cap_in_force
+from seatgate.admission.call import Overlong
+from seatgate.backend.health import Health, ProbeResult, agree, cap_in_force
 from seatgate.backend.replica import TRIAL, Replica, Unfit, make_report
-from seatgate.caller import deadline_exceeded
 from seatgate.config import Settings
-from seatgate.errors import Refusal
+from seatgate.errors import Refusal, deadline_exceeded
 from seatgate.record import Notify
+from seatgate.web.client import TimedOut, TransportError, Unreachable
 
 PROBE_INTERVAL_SECONDS = 1.0
 TOKENIZE_SECONDS = 30.0
-MIN_TOKENIZE_SECONDS = 2.0  # or a caller could use short deadlines to pile unwatched work on the tokenizer
+MIN_TOKENIZE_SECONDS = (
+    2.0  # or a caller could use short deadlines to pile unwatched work on the tokenizer
+)
 TRIAL_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class Standing:
+class FleetState:
     """The fleet at one moment. It is replaced whole, so reading it needs no lock."""
 
     serving: tuple[Replica, ...]
     cap: int
-    report: Report | None  # of a replica that is like all in service
+    report: ProbeResult | None  # of a replica that is like all in service
 
 
 def no_replica() -> Refusal:
-    return Refusal("no_replica", "no replica is in service; retry later, or see /health for the cause", retry_after=2)
+    return Refusal(
+        "no_replica",
+        "no replica is in service; retry later, or see /health for the cause",
+        retry_after=2,
+    )
 
 
-class Fleet:
+class Registry:
     def __init__(self, settings: Settings, model: str, joiner: str, notify: Notify) -> None:
         self.replicas = tuple(Replica(pair, model) for pair in settings.replicas)
-        self.standing = Standing((), settings.cap, None)
+        self.standing = FleetState((), settings.cap, None)
         self.on_change: Callable[[], None] = lambda: None
-        self.on_return: Callable[[], None] = lambda: None  # before a seat that was down, or has changed, serves again
+        self.on_return: Callable[[], None] = lambda: (
+            None
+        )  # before a seat that was down, or has changed, serves again
         self._settings, self._joiner, self._notify = settings, joiner, notify
         self._lock = threading.Lock()
         self._unprobed = set(self.replicas)
@@ -52,7 +59,9 @@ class Fleet:
     def start(self, patience: float) -> None:
         """Begin probing. Waits up to `patience` for the first results, so that a restart refuses nobody."""
         for replica in self.replicas:
-            threading.Thread(target=self._watch, args=(replica,), name=f"probe-{replica.name}", daemon=True).start()
+            threading.Thread(
+                target=self._watch, args=(replica,), name=f"probe-{replica.name}", daemon=True
+            ).start()
         self._probed_once.wait(patience)
 
     def stop(self) -> None:
@@ -63,7 +72,7 @@ class Fleet:
         for replica in self.replicas:
             replica.tokenizer.interrupt()
 
-    def ready(self) -> Standing:
+    def ready(self) -> FleetState:
         standing = self.standing
         if not standing.serving:
             raise no_replica()
@@ -87,9 +96,14 @@ class Fleet:
                     if isinstance(error, Unreachable):
                         health.unreachable(problem)
                 if isinstance(error, TimedOut):
-                    raise Refusal("tokenizer_timeout", "vLLM did not count the tokens in time; retry later") from None
+                    raise Refusal(
+                        "tokenizer_timeout", "vLLM did not count the tokens in time; retry later"
+                    ) from None
         self.ready()
-        raise Refusal("tokenizer_error", f"admission: {problem}, and nothing passes uncounted; retry, or see /health")
+        raise Refusal(
+            "tokenizer_error",
+            f"admission: {problem}, and nothing passes uncounted; retry, or see /health",
+        )
 
     @contextmanager
     def changing(self, replica: Replica) -> Iterator[Health]:
@@ -110,20 +124,39 @@ class Fleet:
     def _settle_locked(self) -> dict[Replica, str | None]:
         """Returns the troubles that have changed."""
         healths = [replica.health for replica in self.replicas]
-        reference, cap = agree(healths, self.standing.report), cap_in_force(self._settings.cap, healths)
-        before, self._troubles = self._troubles, {replica: replica.health.trouble for replica in self.replicas}
+        reference, cap = (
+            agree(healths, self.standing.report),
+            cap_in_force(self._settings.cap, healths),
+        )
+        before, self._troubles = (
+            self._troubles,
+            {replica: replica.health.trouble for replica in self.replicas},
+        )
         serving = tuple(replica for replica, trouble in self._troubles.items() if not trouble)
         last = self.standing.report
-        if serving and last and reference and (not self.standing.serving or reference.identity != last.identity):
+        if (
+            serving
+            and last
+            and reference
+            and (not self.standing.serving or reference.identity != last.identity)
+        ):
             self.on_return()
-        self.standing = Standing(serving, cap, serving[0].health.report if serving else reference)
-        return {replica: trouble for replica, trouble in self._troubles.items() if trouble != before.get(replica, "")}
+        self.standing = FleetState(serving, cap, serving[0].health.report if serving else reference)
+        return {
+            replica: trouble
+            for replica, trouble in self._troubles.items()
+            if trouble != before.get(replica, "")
+        }
 
     def _watch(self, replica: Replica) -> None:
         while True:
             started = time.monotonic()
             self._probe(replica)
-            if (due := replica.health.trial_at) is not None and started >= due and not replica.health.down:
+            if (
+                (due := replica.health.trial_at) is not None
+                and started >= due
+                and not replica.health.down
+            ):
                 self._try_a_call(replica)
             if self._stopped.wait(max(0.1, started + PROBE_INTERVAL_SECONDS - time.monotonic())):
                 return
@@ -137,14 +170,18 @@ class Fleet:
             else:
                 ids, joiner_id = last.sample_ids, last.joiner_id
             half = "the shim"
-            outcome: Report | Exception = make_report(replica.probe_shim(), context, ids, joiner_id)
+            outcome: ProbeResult | Exception = make_report(
+                replica.probe_shim(), context, ids, joiner_id
+            )
         except (TransportError, Unfit, Overlong) as error:
             outcome = error
         with self.changing(replica) as health:
             self._unprobed.discard(replica)
-            if isinstance(outcome, Report):
+            if isinstance(outcome, ProbeResult):
                 health.probed(outcome)
-            elif isinstance(outcome, Unreachable) and isinstance(outcome.__cause__, ConnectionRefusedError):
+            elif isinstance(outcome, Unreachable) and isinstance(
+                outcome.__cause__, ConnectionRefusedError
+            ):
                 health.unreachable(f"{half} {outcome}")
             else:
                 health.missed(f"{half} {outcome}")
@@ -152,7 +189,9 @@ class Fleet:
     def _try_a_call(self, replica: Replica) -> None:
         """Our own tiny call, so that no caller's request is risked and an idle seat recovers too."""
         try:
-            succeeded = bool(replica.ask(TRIAL.encode(), min(TRIAL_SECONDS, self._settings.upstream_seconds)))
+            succeeded = bool(
+                replica.ask(TRIAL.encode(), min(TRIAL_SECONDS, self._settings.upstream_seconds))
+            )
         except (TransportError, Refusal):
             succeeded = False
         with self.changing(replica) as health:

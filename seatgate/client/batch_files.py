@@ -18,8 +18,8 @@ from itertools import islice
 from pathlib import Path
 from typing import IO
 
-from seatgate.backend.client import Response
 from seatgate.errors import SetupError
+from seatgate.web.client import Response
 
 Line = tuple[int, bytes]  # a request and its line number
 Send = Callable[[Iterable[Line]], Iterator[bytes]]  # requests -> their results, in order
@@ -36,20 +36,28 @@ class Requests:
     def __init__(self, name: str, stack: ExitStack) -> None:
         self.name = "standard input" if name == "-" else name
         try:
-            source: IO[bytes] = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))  # noqa: SIM115
+            source: IO[bytes] = (
+                sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
+            )  # noqa: SIM115
         except OSError as error:
-            raise SetupError(f"cannot read {name}: {error.strerror}; check the path and its permissions") from None
+            raise SetupError(
+                f"cannot read {name}: {error.strerror}; check the path and its permissions"
+            ) from None
         if name == "-" or not source.seekable():
             pipe, source = source, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             shutil.copyfileobj(pipe, source)
-        self._text = TextIOWrapper(source, "utf-8-sig", "surrogateescape")  # a stray byte spoils only its own line
+        self._text = TextIOWrapper(
+            source, "utf-8-sig", "surrogateescape"
+        )  # a stray byte spoils only its own line
         digest, self.count, any_object = hashlib.sha256(), 0, False
         for number, body in self:
             digest.update(b"%d %b\n" % (number, body))
             self.count += 1
             any_object = any_object or (body.startswith(b"{") and body.endswith(b"}"))
         if not any_object:
-            raise SetupError(f"{self.name} holds no request; save it as UTF-8, with one whole JSON object on each line")
+            raise SetupError(
+                f"{self.name} holds no request; save it as UTF-8, with one whole JSON object on each line"
+            )
         self._digest = digest.hexdigest()[:16]
 
     def __iter__(self) -> Iterator[Line]:
@@ -62,8 +70,14 @@ class Requests:
         return f'{{"line":{number},"input":"{self._digest}",'.encode()
 
     def result(self, number: int, response: Response) -> bytes:
-        rest = {"status": response.status, "request_id": response.headers["x-request-id"], "reply": response.json()}
-        return self.result_head(number) + json.dumps(rest, separators=(",", ":"))[1:].encode() + b"\n"
+        rest = {
+            "status": response.status,
+            "request_id": response.headers["x-request-id"],
+            "reply": response.json(),
+        }
+        return (
+            self.result_head(number) + json.dumps(rest, separators=(",", ":"))[1:].encode() + b"\n"
+        )
 
 
 class Results:
@@ -100,7 +114,9 @@ class Results:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise SetupError(f"another run is writing {self._path}; wait for it, or choose another --output") from None
+            raise SetupError(
+                f"another run is writing {self._path}; wait for it, or choose another --output"
+            ) from None
         return file
 
     def _replace_by(self, part: IO[bytes]) -> None:

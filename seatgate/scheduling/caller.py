@@ -6,18 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
-from seatgate.errors import Refusal
+from seatgate.errors import Refusal, caller_left, deadline_exceeded
 
-TIMEOUT = re.compile(r"(?=.*[1-9])[0-9]{1,9}(\.[0-9]{1,20})?")  # of X-Request-Timeout: seconds above 0
+TIMEOUT = re.compile(
+    r"(?=.*[1-9])[0-9]{1,9}(\.[0-9]{1,20})?"
+)  # of X-Request-Timeout: seconds above 0
 POLL_SECONDS = 0.25  # nothing announces a hang-up, so a waiting request looks for one
-
-
-def caller_left() -> Refusal:
-    return Refusal("caller_left", "the connection was closed or half-closed; keep it open until the reply")
-
-
-def deadline_exceeded() -> Refusal:
-    return Refusal("deadline_exceeded", "no answer within X-Request-Timeout; allow more time or retry later")
 
 
 @dataclass(eq=False)
@@ -46,7 +40,10 @@ class Caller:
             self.check_deadline()
             now = time.monotonic()
             if now >= self.queue_deadline and queued():
-                raise Refusal("queue_timeout", "the seat is too busy to start this request in time; retry later")
+                raise Refusal(
+                    "queue_timeout",
+                    "the seat is too busy to start this request in time; retry later",
+                )
             try:
                 self._wakeups.get(timeout=max(0.0, min(POLL_SECONDS, self.deadline - now)))
             except Empty:

@@ -12,16 +12,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
-from seatgate.admitted import Call, Prompts
-from seatgate.backend.client import Response, TimedOut, TransportError, Unreachable
-from seatgate.backend.fleet import Fleet, no_replica
+from seatgate.admission.call import Call, Prompts
+from seatgate.backend.registry import Registry, no_replica
 from seatgate.backend.replica import Replica
-from seatgate.backend.schedule import Pin, Schedule
-from seatgate.caller import Caller, caller_left
 from seatgate.config import Settings
-from seatgate.errors import Refusal
+from seatgate.errors import Refusal, caller_left
 from seatgate.record import Notify, internal_error
-from seatgate.threads import Threads
+from seatgate.scheduling.caller import Caller
+from seatgate.scheduling.schedule import Pin, Schedule
+from seatgate.web.client import Response, TimedOut, TransportError, Unreachable
+from seatgate.web.threads import Threads
 
 
 class Wallet(Protocol):
@@ -38,7 +38,7 @@ class Job:
     state_hash: int
     pin: Pin
     payer: Wallet
-    tickets: set["Ticket"] = field(default_factory=set)
+    tickets: set["Submission"] = field(default_factory=set)
     waited: bool = False
     replica: str | None = None
     started: float | None = None
@@ -46,7 +46,7 @@ class Job:
 
 
 @dataclass(eq=False)
-class Ticket:
+class Submission:
     """One request's jobs, in the order of its calls."""
 
     caller: Caller
@@ -63,15 +63,17 @@ class Ticket:
         return [job.result.json() for job in self.jobs if isinstance(job.result, Response)]
 
     def _settled(self) -> bool:
-        return self.refusal is not None or all(isinstance(job.result, Response) for job in self.jobs)
+        return self.refusal is not None or all(
+            isinstance(job.result, Response) for job in self.jobs
+        )
 
 
 def _identity(key: str, call: Call) -> tuple[str, bytes, bytes]:
     return key, call.state_json, call.rest_json
 
 
-class Pool:
-    def __init__(self, fleet: Fleet, settings: Settings, notify: Notify) -> None:
+class Dispatcher:
+    def __init__(self, fleet: Registry, settings: Settings, notify: Notify) -> None:
         self._fleet, self._seconds, self._notify = fleet, settings.upstream_seconds, notify
         self._replicas = {replica.name: replica for replica in fleet.replicas}
         self._schedule: Schedule[Job] = Schedule(
@@ -85,18 +87,35 @@ class Pool:
         fleet.on_change = self._dispatch
 
     @contextmanager
-    def submit(self, calls: list[Call], caller: Caller, wallet: Wallet) -> Iterator[Ticket]:
+    def submit(self, calls: list[Call], caller: Caller, wallet: Wallet) -> Iterator[Submission]:
         """Pay for the calls and queue them, all or none. Leaving the block gives up whatever is still unsent."""
         identities, submitted = [_identity(caller.key, call) for call in calls], time.monotonic()
         with self._lock:
-            fresh = {each: call for each, call in zip(identities, calls, strict=True) if each not in self._jobs}
+            fresh = {
+                each: call
+                for each, call in zip(identities, calls, strict=True)
+                if each not in self._jobs
+            }
             wallet.spend(sum(call.size.total for call in fresh.values()))
             pin = next((self._jobs[each].pin for each in identities if each in self._jobs), Pin())
             for each, call in fresh.items():
-                job = Job(call, caller.key, caller.weight, call.size.work, hash(call.state_json), pin, wallet)
+                job = Job(
+                    call,
+                    caller.key,
+                    caller.weight,
+                    call.size.work,
+                    hash(call.state_json),
+                    pin,
+                    wallet,
+                )
                 self._jobs[each] = job
                 self._schedule.add(job)
-            ticket = Ticket(caller, [self._jobs[each] for each in identities], len(calls) - len(fresh), submitted)
+            ticket = Submission(
+                caller,
+                [self._jobs[each] for each in identities],
+                len(calls) - len(fresh),
+                submitted,
+            )
             for job in ticket.jobs:
                 job.tickets.add(ticket)
             self._dispatch_locked()
@@ -115,7 +134,9 @@ class Pool:
 
     def abort(self) -> None:
         """Answer every waiting request now, because the process is about to end."""
-        refusal = Refusal("shutting_down", "the gateway stopped before this request finished; send it again")
+        refusal = Refusal(
+            "shutting_down", "the gateway stopped before this request finished; send it again"
+        )
         with self._lock:
             for job in list(self._jobs.values()):
                 self._finish_locked(job, refusal)
@@ -167,10 +188,12 @@ class Pool:
                 self._running.add(job)
             except RuntimeError:
                 schedule.release(job, replica, now)
-                self._finish_locked(job, Refusal("seat_full", "the gateway is out of threads; retry later"))
+                self._finish_locked(
+                    job, Refusal("seat_full", "the gateway is out of threads; retry later")
+                )
         self._peak_queue = max(self._peak_queue, len(schedule.queue))
 
-    def _withdraw_locked(self, ticket: Ticket) -> None:
+    def _withdraw_locked(self, ticket: Submission) -> None:
         for job in ticket.jobs:
             job.tickets.discard(ticket)
             if not job.tickets and job.started is None:
@@ -185,7 +208,9 @@ class Pool:
             self._schedule.remove(job)
             job.payer.refund(job.call.size.total)
         for ticket in list(job.tickets):
-            if isinstance(result, Refusal):  # the request has failed, so its other calls need not be sent
+            if isinstance(
+                result, Refusal
+            ):  # the request has failed, so its other calls need not be sent
                 ticket.refusal = ticket.refusal or result
                 self._withdraw_locked(ticket)
             ticket.caller.wake()
@@ -209,7 +234,7 @@ class Pool:
                     self._finish_locked(job, caller_left())
             self._dispatch_locked()
 
-    def _all_departed(self, job: Job) -> set[Ticket] | None:
+    def _all_departed(self, job: Job) -> set[Submission] | None:
         """The job's tickets, if every one's caller has hung up since it last looked."""
         with self._lock:
             tickets = set(job.tickets)
@@ -224,17 +249,26 @@ class Pool:
                 health.unreachable(f"the shim {error}")
             return None
         except TimedOut:
-            refusal = Refusal("upstream_timeout", f"replica {replica.name} did not answer in {self._seconds:g} s")
+            refusal = Refusal(
+                "upstream_timeout", f"replica {replica.name} did not answer in {self._seconds:g} s"
+            )
         except TransportError as error:
-            refusal = Refusal("upstream_error", f"the shim of replica {replica.name} {error}; retry, or see /health")
+            refusal = Refusal(
+                "upstream_error",
+                f"the shim of replica {replica.name} {error}; retry, or see /health",
+            )
         except Refusal as raised:
-            refusal = replace(raised)  # without its traceback, which would keep the job alive in a cycle
+            refusal = replace(
+                raised
+            )  # without its traceback, which would keep the job alive in a cycle
         else:
             replica.health.call_answered()
             return response
         # A replica that fails at once is always the least busy, and would draw every call. The last one stays, though:
         # its errors cost callers no time, and may be one request's alone.
-        if refusal.outcome == "timed_out" or (refusal.outcome == "failed" and len(self._fleet.standing.serving) > 1):
+        if refusal.outcome == "timed_out" or (
+            refusal.outcome == "failed" and len(self._fleet.standing.serving) > 1
+        ):
             with self._fleet.changing(replica) as health:
                 health.call_failed(time.monotonic())
         return refusal

@@ -34,7 +34,7 @@ class _Limit:
             self.by_key[key] = own
 
 
-class Room:
+class InFlightLimiter:
     def __init__(self, max_requests: int, max_bytes: int) -> None:
         self._lock = threading.Lock()
         self._requests = _Limit(max_requests, "requests")

@@ -7,20 +7,27 @@ from typing import TYPE_CHECKING
 
 from seatgate import __version__
 from seatgate.access.keyfile import SCOPES
-from seatgate.caller import TIMEOUT
 from seatgate.errors import REASONS
 from seatgate.observe.windows import KEPT_WINDOWS
+from seatgate.scheduling.caller import TIMEOUT
 from seatgate.web.framing import ENCODINGS
 from seatgate.wire.decode import MAX_BODY_BYTES, MAX_DEPTH
 from seatgate.wire.schemas import COUNT, TEXT, ref, schemas
 from seatgate.wire.systemone import Json
 
 if TYPE_CHECKING:
-    from seatgate.routes import Route
+    from seatgate.app.routes import Route
 
 # Where each refusal can occur. A reason that is named in none of these belongs to every route that takes a body.
 _OF_NO_OPERATION = {"not_found", "method_not_allowed"}
-_ANYWHERE = {"bad_request", "slow_sender", "expectation_failed", "head_too_large", "internal_error", "seat_full"}
+_ANYWHERE = {
+    "bad_request",
+    "slow_sender",
+    "expectation_failed",
+    "head_too_large",
+    "internal_error",
+    "seat_full",
+}
 _WITH_A_KEY = {"authentication_error", "permission_error"}
 _AFTER_THE_COUNT = {
     *("max_tokens_exceeded", "token_quota", "shutting_down", "answer_withheld"),
@@ -34,11 +41,17 @@ def describe(routes: Mapping[str, "Route"]) -> Json:
         "Every request is read whole or refused with the count. HEAD works wherever GET does. "
         "Any other method gets 405 and an unknown path 404, both with an Error."
     )
-    bearer = {"type": "http", "scheme": "bearer", "description": f"A key's token. Scopes: {', '.join(SCOPES)}."}
+    bearer = {
+        "type": "http",
+        "scheme": "bearer",
+        "description": f"A key's token. Scopes: {', '.join(SCOPES)}.",
+    }
     return {
         "openapi": "3.1.0",
         "info": {"title": "seatgate", "version": __version__, "description": about},
-        "paths": {path: {route.method.lower(): _operation(path, route)} for path, route in routes.items()},
+        "paths": {
+            path: {route.method.lower(): _operation(path, route)} for path, route in routes.items()
+        },
         "components": {"schemas": schemas(), "securitySchemes": {"key": bearer}},
     }
 
@@ -47,7 +60,9 @@ def _operation(path: str, route: "Route") -> Json:
     content = _json(ref(route.gives)) if route.gives else {_TEXT_TYPES[path]: {"schema": TEXT}}
     responses = {"200": _response("Success", content)}
     for status, reasons in _refusals(route).items():
-        responses[str(status)] = _response(", ".join(reasons), _json(ref("Error")), retry=status in (429, 503))
+        responses[str(status)] = _response(
+            ", ".join(reasons), _json(ref("Error")), retry=status in (429, 503)
+        )
     about_id = "Echoed and logged if it is 1 to 128 letters, digits or ._:- characters; otherwise a new id is made."
     parameters = [_parameter("X-Request-Id", "header", TEXT, about_id)]
     operation: Json = {
@@ -59,15 +74,23 @@ def _operation(path: str, route: "Route") -> Json:
     }
     if route.takes:
         seconds = TEXT | {"pattern": f"^{TIMEOUT.pattern}$"}
-        parameters.append(_parameter("X-Request-Timeout", "header", seconds, "Seconds until a 504, such as 2.5."))
+        parameters.append(
+            _parameter("X-Request-Timeout", "header", seconds, "Seconds until a 504, such as 2.5.")
+        )
         limits = (
             f"At most {MAX_BODY_BYTES >> 20} MiB and {MAX_DEPTH} levels deep, with no name twice in an object. "
             f"Content-Encoding may be {' or '.join(ENCODINGS)}."
         )
-        operation["requestBody"] = {"required": True, "description": limits, "content": _json(ref(route.takes))}
+        operation["requestBody"] = {
+            "required": True,
+            "description": limits,
+            "content": _json(ref(route.takes)),
+        }
     if route.gives == "Stats":
         windows = COUNT | {"maximum": 999_999_999, "default": KEPT_WINDOWS}
-        parameters.append(_parameter("windows", "query", windows, "How many of the latest windows to return."))
+        parameters.append(
+            _parameter("windows", "query", windows, "How many of the latest windows to return.")
+        )
     if route.gives == "Health":  # the report itself is the 503, and it has no Retry-After
         either = _json({"anyOf": [ref("Health"), ref("Error")]})
         responses["503"] = _response("No replica is in service, or seat_full", either)

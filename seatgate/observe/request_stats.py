@@ -6,7 +6,25 @@ from collections import Counter, deque
 from typing import Any
 
 RATE_SECONDS = 60
-BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)  # seconds
+BUCKETS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    30,
+    60,
+    120,
+    300,
+)  # seconds
 
 
 def percentile(ordered: list[float], percent: int) -> float | None:
@@ -14,7 +32,7 @@ def percentile(ordered: list[float], percent: int) -> float | None:
     return ordered[math.ceil(len(ordered) * percent / 100) - 1] if ordered else None
 
 
-class Tally:
+class RequestStats:
     def __init__(self, samples: int) -> None:
         self.outcomes: Counter[str] = Counter()
         self.refused: Counter[str | None] = Counter()
@@ -22,9 +40,13 @@ class Tally:
         self._latest: deque[float] = deque(maxlen=samples)
         self._timed = 0
         self._sum = self._max = 0.0
-        self._seconds: deque[list[int]] = deque(maxlen=RATE_SECONDS + 1)  # [second of uptime, requests, tokens]
+        self._seconds: deque[list[int]] = deque(
+            maxlen=RATE_SECONDS + 1
+        )  # [second of uptime, requests, tokens]
 
-    def add(self, outcome: str, reason: str | None, ms: float | None, tokens: int, uptime: float) -> None:
+    def add(
+        self, outcome: str, reason: str | None, ms: float | None, tokens: int, uptime: float
+    ) -> None:
         self.outcomes[outcome] += 1
         self.tokens += tokens
         if outcome == "finished" and ms is not None:  # quick refusals would flatter the latency
@@ -56,8 +78,12 @@ class Tally:
                 "max": self._max if timed else None,
                 **{f"p{percent}": percentile(ordered, percent) for percent in (50, 95, 99)},
             },
-            "requests_per_second": round(sum(second[1] for second in recent) / covered, 3) if covered else None,
-            "tokens_per_second": round(sum(second[2] for second in recent) / covered, 3) if covered else None,
+            "requests_per_second": round(sum(second[1] for second in recent) / covered, 3)
+            if covered
+            else None,
+            "tokens_per_second": round(sum(second[2] for second in recent) / covered, 3)
+            if covered
+            else None,
         }
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from seatgate.backend.fairqueue import FairQueue
-from seatgate.caller import Caller
+from seatgate.scheduling.caller import Caller
+from seatgate.scheduling.fair_queue import FairQueue
 
 MAX_TURNS = 16
 LARGE_BYTES = 512 << 10
@@ -25,7 +25,7 @@ class _Turn:
         return min(self.size, LARGE_BYTES)
 
 
-class Gate:
+class CountLimiter:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._queue: FairQueue[_Turn] = FairQueue()

@@ -12,10 +12,10 @@ from itertools import islice
 from pathlib import Path
 from queue import SimpleQueue
 
-from seatgate.backend.client import Response
-from seatgate.cli.batchfiles import Line, Requests, Results, may_pass
-from seatgate.cli.remote import Remote, complaint
+from seatgate.client.batch_files import Line, Requests, Results, may_pass
+from seatgate.client.remote import Remote, complaint
 from seatgate.errors import SetupError
+from seatgate.web.client import Response
 
 OUTAGE_SECONDS = 300.0  # how long a line is retried on 503: enough for a model to load again
 WINDOW_PER_WORKER = 8  # how far the others may run ahead of a slow line
@@ -29,7 +29,10 @@ def run_batch(remote: Remote, name: str, output: Path | None, concurrency: int) 
         with ExitStack() as stack:
             requests = Requests(name, stack)
             results = Results(output, requests, stack) if output else None
-            progress = Progress(requests.count, drawn=sys.stderr.isatty() and bool(output or not sys.stdout.isatty()))
+            progress = Progress(
+                requests.count,
+                drawn=sys.stderr.isatty() and bool(output or not sys.stdout.isatty()),
+            )
             sender = Sender(remote, requests, progress, concurrency)
             stack.callback(progress.close)
             stack.callback(sender.close)
@@ -47,19 +50,32 @@ def run_batch(remote: Remote, name: str, output: Path | None, concurrency: int) 
         raise
     except OSError as error:
         where = error.filename or output or "the results"
-        raise SetupError(f"cannot write {where}: {error.strerror}; check the path, permissions and space") from None
+        raise SetupError(
+            f"cannot write {where}: {error.strerror}; check the path, permissions and space"
+        ) from None
     if progress.failed:
-        print(f"seatgate: the failures may pass; {again} and asks those lines again", file=sys.stderr)
+        print(
+            f"seatgate: the failures may pass; {again} and asks those lines again", file=sys.stderr
+        )
     return 1 if progress.refused or progress.failed else 0
 
 
 class Sender:
-    def __init__(self, remote: Remote, requests: Requests, progress: "Progress", concurrency: int) -> None:
-        self._remote, self._requests, self._progress, self._concurrency = remote, requests, progress, concurrency
+    def __init__(
+        self, remote: Remote, requests: Requests, progress: "Progress", concurrency: int
+    ) -> None:
+        self._remote, self._requests, self._progress, self._concurrency = (
+            remote,
+            requests,
+            progress,
+            concurrency,
+        )
         self._jobs: SimpleQueue[tuple[bytes, Future[Response]] | None] = SimpleQueue()
         self._stopped = threading.Event()
         self._cause: Exception = SetupError("the run has ended")
-        for _ in range(concurrency):  # daemons, since Ctrl-C would have to wait for an executor's requests
+        for _ in range(
+            concurrency
+        ):  # daemons, since Ctrl-C would have to wait for an executor's requests
             threading.Thread(target=self._work, daemon=True).start()
 
     def send(self, lines: Iterable[Line]) -> Iterator[bytes]:
@@ -108,9 +124,13 @@ class Sender:
             if response.status == 429:
                 give_up = time.monotonic() + wait + OUTAGE_SECONDS
             elif time.monotonic() >= give_up:
-                if self._remote.request("/health").status == 200:  # the trouble may be this line's alone
+                if (
+                    self._remote.request("/health").status == 200
+                ):  # the trouble may be this line's alone
                     return response
-                raise SetupError(f"the seat stays out of service ({complaint(response)}); run `doctor` on its box")
+                raise SetupError(
+                    f"the seat stays out of service ({complaint(response)}); run `doctor` on its box"
+                )
             self._progress.waiting(response)
         raise self._cause
 
@@ -158,11 +178,19 @@ class Progress:
         if rate := (self.done - self._earlier) / (now - self._started):
             minutes, seconds = divmod(round((self._total - self.done) / rate), 60)
             text += f"  {rate:.1f}/s  {minutes}:{seconds:02} left"
-        print(f"\r{text[: shutil.get_terminal_size().columns - 1]}\x1b[K", end="", file=sys.stderr, flush=True)
+        print(
+            f"\r{text[: shutil.get_terminal_size().columns - 1]}\x1b[K",
+            end="",
+            file=sys.stderr,
+            flush=True,
+        )
 
     def close(self) -> None:
         answered, left = self.done - self.refused - self.failed, self._total - self.done
-        self._say(f"{answered} answered, {self.refused} refused, {self.failed} failed" + f", {left} left" * bool(left))
+        self._say(
+            f"{answered} answered, {self.refused} refused, {self.failed} failed"
+            + f", {left} left" * bool(left)
+        )
 
     def _say(self, text: str) -> None:
         print("\r\x1b[K" * self._drawn + text, file=sys.stderr)

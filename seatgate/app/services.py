@@ -3,37 +3,37 @@
 import json
 from typing import Any
 
+from seatgate.access.in_flight import InFlightLimiter
 from seatgate.access.keyring import Keyring
 from seatgate.access.quota import Quotas
-from seatgate.access.room import Room
-from seatgate.admission.audit import Audit
 from seatgate.admission.count import JOINER
 from seatgate.admission.renderer import Renderer
-from seatgate.admission.reuse import Reuse
-from seatgate.backend.fleet import Fleet
-from seatgate.backend.gate import Gate
-from seatgate.backend.pool import Pool
-from seatgate.backend.relay import Relay
+from seatgate.backend.registry import Registry
 from seatgate.backend.replica import without_addresses
 from seatgate.config import Settings
 from seatgate.errors import SetupError
 from seatgate.observe.log import Log
 from seatgate.observe.observer import Observer
+from seatgate.relay.audit import Audit
+from seatgate.relay.proxy import Relay
+from seatgate.relay.reuse import Reuse
+from seatgate.scheduling.count_limiter import CountLimiter
+from seatgate.scheduling.dispatcher import Dispatcher
 from seatgate.wire.decide import QUESTIONS_PER_CALL
 
 
-class Seat:
+class Services:
     def __init__(self, settings: Settings, log: Log) -> None:
         self.settings = settings
         self.keyring = Keyring(settings)
         self.quotas = Quotas()
-        self.room = Room(settings.max_requests, settings.max_buffered_mib << 20)
+        self.room = InFlightLimiter(settings.max_requests, settings.max_buffered_mib << 20)
         self.renderer = Renderer(settings)
         self.observer = Observer(log, self.snapshot)
-        self.gate = Gate()
-        self.fleet = Fleet(settings, self.renderer.served_model, JOINER, self.observer.notify)
+        self.gate = CountLimiter()
+        self.fleet = Registry(settings, self.renderer.served_model, JOINER, self.observer.notify)
         self.fleet.on_return = self._reload_renderer
-        self.pool = Pool(self.fleet, settings, self.observer.notify)
+        self.pool = Dispatcher(self.fleet, settings, self.observer.notify)
         self.audit = Audit(self.fleet.tokenize, self.observer.notify)
         reuse = Reuse(self.pool.prompts_in_flight, self.fleet.tokenize, self.joiner_id)
         self.relays = {
@@ -81,7 +81,9 @@ class Seat:
             "max_questions_per_call": QUESTIONS_PER_CALL,
             "orderings": ["none"],
             "counting": standing.report and ("whole" if self.joiner_id() is None else "seam"),
-            "replicas": [{"name": name, "healthy": not why, "trouble": why} for name, why in troubles.items()],
+            "replicas": [
+                {"name": name, "healthy": not why, "trouble": why} for name, why in troubles.items()
+            ],
             "warnings": [],
         }
         if self.keyring.problem:
@@ -91,7 +93,9 @@ class Seat:
         if not self.audit.trusted:
             health["warnings"].append("the token audit failed, so ids are not reused; see the log")
         if standing.serving and standing.report:
-            return health | {"backend": json.loads(without_addresses(json.dumps(standing.report.shim_health)))}
+            return health | {
+                "backend": json.loads(without_addresses(json.dumps(standing.report.shim_health)))
+            }
         return health | {"error": "; ".join(f"{name}: {why}" for name, why in troubles.items())}
 
     def snapshot(self, reset_peaks: bool = False) -> dict[str, Any]:

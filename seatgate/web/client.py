@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 from urllib.parse import urlsplit
 
-from seatgate.deadline import TimedSocket
+from seatgate.web.timed_socket import TimedSocket
 
 CONNECT_SECONDS = 2.0
 IDLE_SECONDS = 3.0  # vLLM closes an idle connection after 5 s
@@ -87,18 +87,29 @@ class Client:
         self._active: set[_Link] = set()
 
     def request(
-        self, method: str, path: str, body: bytes | None, seconds: float, headers: Mapping[str, str] = JSON_HEADERS
+        self,
+        method: str,
+        path: str,
+        body: bytes | None,
+        seconds: float,
+        headers: Mapping[str, str] = JSON_HEADERS,
     ) -> Response:
         """The path and the headers are sent as they are, so they must be well formed."""
         fields = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
         length = "" if body is None else f"Content-Length: {len(body)}\r\n"
         head = f"{method} {self._url.path}{path} HTTP/1.1\r\nHost: {self._url.netloc}\r\n{fields}{length}\r\n"
-        message = head.encode("latin-1") + (body or b"")  # one write, where `HTTPConnection` makes two
+        message = head.encode("latin-1") + (
+            body or b""
+        )  # one write, where `HTTPConnection` makes two
         if reused := self._take_idle():
-            with suppress(_Stale):  # the server closed it just as we took it; a fresh connection gets one more try
+            with suppress(
+                _Stale
+            ):  # the server closed it just as we took it; a fresh connection gets one more try
                 return self._exchange(reused, method, message, seconds)
         try:
-            return self._exchange(self._connect(min(seconds, CONNECT_SECONDS)), method, message, seconds)
+            return self._exchange(
+                self._connect(min(seconds, CONNECT_SECONDS)), method, message, seconds
+            )
         except _Stale:
             raise TransportError("closed the connection without a reply") from None
 
@@ -113,7 +124,9 @@ class Client:
         try:
             sock = socket.create_connection(self._address, seconds)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            return _Link(self._tls.wrap_socket(sock, server_hostname=self._address[0]) if self._tls else sock)
+            return _Link(
+                self._tls.wrap_socket(sock, server_hostname=self._address[0]) if self._tls else sock
+            )
         except (OSError, UnicodeError) as error:
             raise Unreachable(f"cannot be reached ({type(error).__name__})") from error
 
@@ -145,7 +158,11 @@ class Client:
             link.sock.close()
             if isinstance(error, TimeoutError):
                 raise TimedOut("did not answer in time") from None
-            if not began and not link.interrupted and isinstance(error, (ConnectionError, ssl.SSLEOFError)):
+            if (
+                not began
+                and not link.interrupted
+                and isinstance(error, (ConnectionError, ssl.SSLEOFError))
+            ):
                 raise _Stale from None
             raise TransportError("sent no whole reply") from None
         finally:

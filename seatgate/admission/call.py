@@ -32,7 +32,9 @@ class Size(NamedTuple):
     largest: int  # its longest prompt
     total: int  # as the shim bills it: the common prefix once, plus each prompt's remainder
     shared: int  # that common prefix; 0 for one question
-    work: int  # its weight in the queue: unlike `total`, a question that is asked twice counts twice
+    work: (
+        int  # its weight in the queue: unlike `total`, a question that is asked twice counts twice
+    )
 
 
 class Frame(NamedTuple):
@@ -66,7 +68,11 @@ class Prompts:
     @property
     def tail_bytes(self) -> int:
         """What the questions take in memory. A single question's ids are mostly its state's, and are left out."""
-        return sum(len(tail) + 4 * len(ids) for tail, ids in self.tails.items()) if self.head_ids else 0
+        return (
+            sum(len(tail) + 4 * len(ids) for tail, ids in self.tails.items())
+            if self.head_ids
+            else 0
+        )
 
     @property
     def state_span(self) -> tuple[int, int]:

@@ -5,7 +5,7 @@ import threading
 import time
 from contextlib import suppress
 
-from seatgate.admitted import Overlong, Prompts, Tokenize
+from seatgate.admission.call import Overlong, Prompts, Tokenize
 from seatgate.errors import Refusal
 from seatgate.record import Notify
 
@@ -18,11 +18,18 @@ class Audit:
         self._turn = threading.Lock()
         self._due = 0.0
         self.checked = 0
-        self.trusted = True  # once false, ids are not reused and prompts are counted whole, until a restart
+        self.trusted = (
+            True  # once false, ids are not reused and prompts are counted whole, until a restart
+        )
 
     def offer(self, prompts: Prompts | None) -> None:
         """Now and then, have one of these prompts tokenized whole, on a thread of its own."""
-        if prompts and prompts.head_ids and time.monotonic() >= self._due and self._turn.acquire(blocking=False):
+        if (
+            prompts
+            and prompts.head_ids
+            and time.monotonic() >= self._due
+            and self._turn.acquire(blocking=False)
+        ):
             self._due = time.monotonic() + INTERVAL_SECONDS
             sample = prompts.whole(random.choice(list(prompts.tails)))
             threading.Thread(target=self._check, args=sample, name="audit", daemon=True).start()

@@ -5,17 +5,20 @@ import ssl
 import threading
 from functools import partial
 
-from seatgate import __version__, routes
-from seatgate.backend import relay
+from seatgate import __version__
+from seatgate.app import routes
+from seatgate.app.services import Services
 from seatgate.config import Settings, url_of
 from seatgate.errors import Refusal, SetupError
 from seatgate.observe.log import Log
-from seatgate.seat import Seat
+from seatgate.relay import proxy
 from seatgate.web.messages import Reply, Request, refusal_reply
 from seatgate.web.server import Server, listen
 
 FIRST_PROBE_SECONDS = 3.0
-SPARE_CONNECTIONS = 512  # beyond the requests that the seat holds: for idle clients, probes and scrapes
+SPARE_CONNECTIONS = (
+    512  # beyond the requests that the seat holds: for idle clients, probes and scrapes
+)
 RELAY_CONNECTIONS = 2048  # a shim keeps one for each of its threads
 
 
@@ -33,26 +36,30 @@ def load_tls(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
-def relay_server(token_relay: relay.Relay, listener: socket.socket) -> Server:
+def relay_server(token_relay: proxy.Relay, listener: socket.socket) -> Server:
     """A server of its own, so that callers' connections cannot starve it and it can outlive their drain."""
 
     def respond(request: Request) -> Reply:
         try:
-            body = request.read_body(relay.MAX_BODY_BYTES, lambda _: None)
+            body = request.read_body(proxy.MAX_BODY_BYTES, lambda _: None)
         except Refusal as refusal:
             return refusal_reply(refusal)
         target = f"{request.path}?{request.query}" if request.query else request.path
-        status, content_type, reply = token_relay.answer(request.method, target, request.headers, body)
+        status, content_type, reply = token_relay.answer(
+            request.method, target, request.headers, body
+        )
         return Reply(status, reply, content_type)
 
     return Server(listener, respond, max_connections=RELAY_CONNECTIONS)
 
 
 class Gateway:
-    def __init__(self, settings: Settings, listener: socket.socket | None = None, log_descriptor: int = 2) -> None:
+    def __init__(
+        self, settings: Settings, listener: socket.socket | None = None, log_descriptor: int = 2
+    ) -> None:
         """Raises SetupError for whatever would keep it from serving."""
         self._log = Log(log_descriptor)
-        self.seat = seat = Seat(settings, self._log)
+        self.services = seat = Services(settings, self._log)
         tls = load_tls(settings)
         self._relays = [
             relay_server(token_relay, listen("127.0.0.1", pair.relay_port or 0))
@@ -76,36 +83,40 @@ class Gateway:
 
     def start(self) -> None:
         self._log.start()
-        for server in self._relays:  # first, because a shim's first health check runs through its relay
+        for (
+            server
+        ) in self._relays:  # first, because a shim's first health check runs through its relay
             server.start()
-        self.seat.observer.roll_window()
+        self.services.observer.roll_window()
         threading.Thread(target=self._tick, name="tick", daemon=True).start()
-        self.seat.fleet.start(FIRST_PROBE_SECONDS)
+        self.services.fleet.start(FIRST_PROBE_SECONDS)
         self.server.start()
-        self.seat.observer.notify("info", "listening", {"url": self.url, "version": __version__})
+        self.services.observer.notify(
+            "info", "listening", {"url": self.url, "version": __version__}
+        )
 
     def reload(self) -> None:
-        self.seat.reload_keys(force=True)
+        self.services.reload_keys(force=True)
         try:
-            self.server.tls = load_tls(self.seat.settings)
+            self.server.tls = load_tls(self.services.settings)
         except SetupError as error:
-            self.seat.observer.notify("error", "tls_not_reloaded", {"message": str(error)})
+            self.services.observer.notify("error", "tls_not_reloaded", {"message": str(error)})
 
     def stop(self) -> None:
         self.server.stop_accepting()
-        self.seat.observer.notify("info", "draining", {"connections": self.server.connections})
-        drained = self.server.drain(self.seat.settings.drain_seconds)
-        self.seat.pool.abort()
-        self.seat.fleet.stop()
+        self.services.observer.notify("info", "draining", {"connections": self.server.connections})
+        drained = self.server.drain(self.services.settings.drain_seconds)
+        self.services.pool.abort()
+        self.services.fleet.stop()
         self.server.drain(2.0, idle_grace=0.25)
         self._stopped.set()
         for server in self._relays:
             server.stop_accepting()
             server.drain(1.0, idle_grace=0)
-        self.seat.observer.notify("info", "stopped", {"drained": drained})
+        self.services.observer.notify("info", "stopped", {"drained": drained})
         self._log.close()
 
     def _tick(self) -> None:
         while not self._stopped.wait(1.0):
-            self.seat.observer.roll_window()
-            self.seat.reload_keys()
+            self.services.observer.roll_window()
+            self.services.reload_keys()

@@ -1,0 +1,1 @@
+"""What the client commands share: the connection, retries and the batch runner."""

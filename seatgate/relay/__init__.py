@@ -1,0 +1,1 @@
+"""All that stands between a shim and its vLLM."""

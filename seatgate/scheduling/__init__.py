@@ -1,0 +1,1 @@
+"""Who goes next, at the tokenizer and at the model."""
