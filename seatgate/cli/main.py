@@ -4,9 +4,9 @@ import argparse
 import os
 import sys
 from importlib import import_module
-from pathlib import Path
 
 from seatgate import __version__
+from seatgate.cli.options import add_config_option
 from seatgate.errors import SetupError
 
 COMMANDS = {
@@ -17,14 +17,6 @@ COMMANDS = {
     "ask": "ask for one decision, or for a file of them",
     "stats": "show a running gateway's figures",
 }
-
-
-def add_config_option(parser: argparse.ArgumentParser) -> None:
-    """Accepted before and after a command's name."""
-    about = "a TOML file of settings (or FRONT_CONFIG); FRONT_* variables win over it"
-    parser.add_argument(
-        "--config", type=Path, metavar="FILE", default=argparse.SUPPRESS, help=about
-    )
 
 
 def main(argv: list[str] | None = None) -> int:
