@@ -1,4 +1,4 @@
-"""JSON lines on a file descriptor, written by a thread of their own so that a stalled reader stalls no request."""
+"""JSON lines on a file descriptor. A thread writes them, so a stalled reader stalls no request."""
 
 import json
 import os
@@ -30,6 +30,10 @@ class Log:
             self._pending.append((level, event, fields))
         else:
             self.dropped += 1
+
+    def notify(self, level: str, event: str, fields: dict[str, Any]) -> None:
+        """Log news that belongs to no request."""
+        self.add(level, event, fields | {"time": time.time()})
 
     def close(self, seconds: float = 2.0) -> None:
         self._closing.set()

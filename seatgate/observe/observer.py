@@ -35,7 +35,7 @@ class Observer:
                 pass
 
     def notify(self, level: str, event: str, fields: dict[str, Any]) -> None:
-        self._log.add(level, event, fields | {"time": time.time()})
+        self._log.notify(level, event, fields)
 
     def roll_window(self) -> None:
         snapshot = self._snapshot(True)
