@@ -129,7 +129,7 @@ def test_a_failed_audit_ends_reuse_and_counting_by_seam(rigs, monkeypatch):
     monkeypatch.setattr(audit, "INTERVAL_SECONDS", 0)
     rig = rigs(relay=True)
     assert rig.post(ASK, questions(2)).ok
-    eventually(lambda: rig.services.audit.checked == 1 and not rig.services.audit._turn.locked())
+    eventually(lambda: rig.services.audit.checked == 1)
     assert rig.services.audit.trusted
     rig.vllm.script(
         "/tokenize", edit=lambda reply: reply | {"tokens": reply["tokens"][:1] + reply["tokens"]}

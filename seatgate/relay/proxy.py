@@ -1,7 +1,8 @@
-"""The token relay: stands between a shim and its vLLM, and saves vLLM from tokenizing text whose ids we hold.
+"""The relay: stands between a shim and its vLLM, and spares vLLM tokenizing what we have counted.
 
-The shim has every prompt tokenized twice, for its completion and for its bill. For a prompt that is, character for
-character, one that admission rendered for a call in flight, the relay uses admission's ids. All else passes unchanged.
+The shim has every prompt tokenized twice, for its completion and for its token count. For a prompt
+that is, character for character, one that admission rendered for a call in flight, the relay uses
+admission's ids. All else passes unchanged.
 """
 
 import json
@@ -13,12 +14,8 @@ from seatgate.web.client import TimedOut, TransportError
 
 MAX_BODY_BYTES = 64 << 20
 _TOKENIZE_FIELDS = {"model", "add_special_tokens"}
-_TEXT_OPTIONS = (
-    "echo",
-    "suffix",
-    "truncate_prompt_tokens",
-    "prompt_embeds",
-)  # these treat text and ids differently
+# With any of these, vLLM treats text and ids differently.
+_TEXT_OPTIONS = ("echo", "suffix", "truncate_prompt_tokens", "prompt_embeds")
 _HOP_HEADERS = {
     *("host", "connection", "keep-alive", "expect", "te", "upgrade"),
     *("content-length", "transfer-encoding", "content-encoding", "accept-encoding"),
@@ -32,31 +29,22 @@ class Relay:
         seconds: float,
         ids_json: Callable[[str, bool], bytes | None] = lambda *_: None,
     ) -> None:
-        """`ids_json` takes a text and whether a bare state may match too, and gives its ids if they are held."""
-        self._replica, self._seconds, self._ids_json = replica, seconds, ids_json
+        """`ids_json` takes a text and whether a bare state may match, and gives any ids held."""
+        self._replica = replica
+        self._seconds = seconds
+        self._ids_json = ids_json
         self.reused = 0  # requests that were spared tokenizing
 
     def answer(
         self, method: str, target: str, headers: dict[str, str], body: bytes
     ) -> tuple[int, str, bytes]:
         """The status, content type and body for the shim."""
-        if (
-            method == "POST"
-            and target in ("/tokenize", "/v1/completions")
-            and (fields := self._plain_text(body))
-        ):
-            text, report = fields.pop("prompt"), self._replica.health.report
-            if target == "/tokenize":
-                if (
-                    report
-                    and fields.keys() == _TOKENIZE_FIELDS
-                    and (ids := self._ids_json(text, True))
-                ):
-                    self.reused += 1
-                    return 200, "application/json", _tokenize_reply(ids, report.context)
-            elif not any(map(fields.get, _TEXT_OPTIONS)) and (ids := self._ids_json(text, False)):
-                self.reused += 1
-                body = b'{"prompt":[%s],%s' % (ids, json.dumps(fields)[1:].encode())
+        if (method, target) == ("POST", "/tokenize"):
+            reply = self._tokenize_from_memory(body)
+            if reply:
+                return 200, "application/json", reply
+        elif (method, target) == ("POST", "/v1/completions"):
+            body = self._with_ids(body)
         passed = {name: value for name, value in headers.items() if name not in _HOP_HEADERS}
         try:
             response = self._replica.vllm.request(
@@ -64,14 +52,38 @@ class Relay:
             )
         except TransportError as error:
             status = 504 if isinstance(error, TimedOut) else 502
-            problem = {
-                "message": f"vLLM {error}",
-                "type": "RelayError",
-                "param": None,
-                "code": status,
-            }
-            return status, "application/json", json.dumps({"error": problem}).encode()
+            problem = {"message": f"vLLM {error}", "type": "RelayError", "param": None}
+            reply = json.dumps({"error": problem | {"code": status}}).encode()
+            return status, "application/json", reply
         return response.status, response.headers.get("Content-Type", "text/plain"), response.body
+
+    def _tokenize_from_memory(self, body: bytes) -> bytes | None:
+        fields = self._plain_text(body)
+        report = self._replica.health.report
+        if fields is None or report is None:
+            return None
+        text = fields.pop("prompt")
+        if fields.keys() != _TOKENIZE_FIELDS:
+            return None
+        ids = self._ids_json(text, True)
+        if ids is None:
+            return None
+        self.reused += 1
+        count = ids.count(b",") + 1
+        context = json.dumps(report.context).encode()
+        template = b'{"count":%d,"max_model_len":%s,"tokens":[%s],"token_strs":null}'
+        return template % (count, context, ids)
+
+    def _with_ids(self, body: bytes) -> bytes:
+        """The completion with ids in place of its text, or as it came."""
+        fields = self._plain_text(body)
+        if fields is None or any(map(fields.get, _TEXT_OPTIONS)):
+            return body
+        ids = self._ids_json(fields.pop("prompt"), False)
+        if ids is None:
+            return body
+        self.reused += 1
+        return b'{"prompt":[%s],%s' % (ids, json.dumps(fields)[1:].encode())
 
     def _plain_text(self, body: bytes) -> dict[str, Any] | None:
         """The request's fields, if it has its prompt tokenized exactly as admission does."""
@@ -81,16 +93,6 @@ class Relay:
             return None
         if not isinstance(fields, dict) or not isinstance(fields.get("prompt"), str):
             return None
-        as_admission = (
-            fields.get("add_special_tokens") is False and fields.get("model") == self._replica.model
-        )
-        return fields if as_admission else None
-
-
-def _tokenize_reply(ids: bytes, context: int | None) -> bytes:
-    count, max_model_len = ids.count(b",") + 1, json.dumps(context).encode()
-    return b'{"count":%d,"max_model_len":%s,"tokens":[%s],"token_strs":null}' % (
-        count,
-        max_model_len,
-        ids,
-    )
+        if fields.get("add_special_tokens") is not False:
+            return None
+        return fields if fields.get("model") == self._replica.model else None
