@@ -1,4 +1,4 @@
-"""Mixed requests from several keys to two stub replicas behind the relay, while things break. Fails on any fault."""
+"""Mixed requests from several keys to two stub replicas, while things break."""
 
 import json
 import random

@@ -1,7 +1,8 @@
 """Stand-ins for the gateway's neighbours, for tests, benchmarks and the demo.
 
-`renderer` builds the prompts, `shim` turns questions into completions, and `vllm` plays the model server. Each works
-with the real counterparts of the others. Nothing here imports the gateway, so a shared bug cannot hide.
+`renderer` builds the prompts, `shim` turns questions into completions, and `vllm` plays the model
+server. Each works with the real counterparts of the others. Nothing here imports the gateway, so
+that a bug cannot hide by being on both sides.
 """
 
 import json

@@ -34,7 +34,8 @@ def _within(
 ) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
-            if low <= (value := kind(text)) < high:
+            value = kind(text)
+            if low <= value < high:
                 return value
         except ValueError:
             pass
@@ -117,11 +118,11 @@ def _shim(arguments: list[str]) -> Server:
 
 def main(arguments: list[str]) -> int:
     stop_signals = {signal.SIGTERM, signal.SIGINT}
-    signal.pthread_sigmask(
-        signal.SIG_BLOCK, stop_signals
-    )  # threads inherit this, which leaves them all to `sigwait`
+    # Threads inherit the mask, which leaves these signals to `sigwait`.
+    signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)
     try:
-        server = (_shim(arguments[1:]) if arguments[:1] == ["shim"] else _vllm(arguments)).start()
+        server = _shim(arguments[1:]) if arguments[:1] == ["shim"] else _vllm(arguments)
+        server.start()
     except OSError as error:
         print(f"shim_stub: cannot listen: {error}", file=sys.stderr)
         return 1

@@ -17,7 +17,8 @@ def shape_answer(
     shares = _softmax(logprobs, contract.temperature_by_type[kind])
     if kind == "noul":
         return _yes_or_no(question, shares[0], contract.noul_floor)
-    top, uniform = max(shares), 1 / len(shares)
+    top = max(shares)
+    uniform = 1 / len(shares)
     spread = {
         "probabilities": dict(zip(names, shares, strict=True)),
         "confidence": (top - uniform) / (1 - uniform) if len(shares) > 1 else 1.0,

@@ -25,7 +25,7 @@ class Engine:
     def generate(
         self, prompt_tokens: int, new_tokens: int, raise_if_abandoned: Callable[[], None]
     ) -> Generator[int, None, None]:
-        """Yields 0, 1, 2 and so on, each when that token is ready. A client that leaves loses its place."""
+        """Yields each token's position when it is ready. A client that leaves loses its place."""
         arrival = time.monotonic()
         with self._slot(raise_if_abandoned):
             self.metrics.observe("request_queue_time_seconds", time.monotonic() - arrival)
@@ -47,7 +47,7 @@ class Engine:
     def exposition(self) -> str:
         with self._lock:
             running, waiting = len(self._running), len(self._waiting)
-        # Each slot stands for an equal share of the cache, so that a scaling rule sees it fill under load.
+        # Each slot stands for a share of the cache, so that a scaling rule sees it fill.
         return self.metrics.exposition(
             num_requests_running=running,
             num_requests_waiting=waiting,

@@ -11,6 +11,8 @@ from typing import Any
 
 QUESTION_TYPES = ("choice", "noul", "score")
 
+_FIXED_PROMPT_SETTINGS = {"layout": "plain", "chat_template": True, "enable_thinking": False}
+
 
 class Unprocessable(ValueError):
     """A request that cannot be answered: 422."""
@@ -21,7 +23,7 @@ class BadRequest(ValueError):
 
 
 class UpstreamError(RuntimeError):
-    """Trouble with vLLM, reported under `status`."""
+    """A failure of vLLM, reported under `status`."""
 
     def __init__(self, message: str, status: int = 502) -> None:
         super().__init__(message)
@@ -38,11 +40,13 @@ def common_prefix_len(seqs: Sequence[list[int]]) -> int:
     """How many tokens all lists begin with. A list on its own shares nothing."""
     if len(seqs) < 2:
         return 0
-    first, last = (
-        min(seqs),
-        max(seqs),
-    )  # what these two share, everything sorted between them shares too
-    return next((at for at, token in enumerate(first) if token != last[at]), len(first))
+    # What the first and the last in sorted order share, all lists between them share too.
+    first = min(seqs)
+    last = max(seqs)
+    for position, token in enumerate(first):
+        if token != last[position]:
+            return position
+    return len(first)
 
 
 class Contract:
@@ -50,11 +54,7 @@ class Contract:
 
     def __init__(self, cfg: Mapping[str, Any], env: Mapping[str, str] = os.environ) -> None:
         prompt = cfg["prompt"]
-        for key, supported in (
-            ("layout", "plain"),
-            ("chat_template", True),
-            ("enable_thinking", False),
-        ):
+        for key, supported in _FIXED_PROMPT_SETTINGS.items():
             if prompt.get(key, supported) != supported:
                 raise ValueError(f"the stub needs prompt.{key} to be {json.dumps(supported)}")
         self.model: str = cfg["model"]
@@ -72,12 +72,9 @@ class Contract:
         self.labels: list[str] = labels[: cfg.get("max_options")]
 
         temperature = env.get("SHIM_TEMPERATURE") or cfg["temperature"]
-        by_type = (
-            temperature
-            if isinstance(temperature, dict)
-            else dict.fromkeys(QUESTION_TYPES, temperature)
-        )
-        self.temperature_by_type = {kind: float(by_type[kind]) for kind in QUESTION_TYPES}
+        if not isinstance(temperature, dict):
+            temperature = dict.fromkeys(QUESTION_TYPES, temperature)
+        self.temperature_by_type = {kind: float(temperature[kind]) for kind in QUESTION_TYPES}
         if min(self.temperature_by_type.values()) <= 0:
             raise ValueError("temperature must be above 0")
         self.noul_floor = float(env.get("SHIM_NOUL_FLOOR") or cfg["noul_floor"])
@@ -94,13 +91,14 @@ class Contract:
                 f"question {qid} has {len(options)} options, and the limit is {len(self.labels)}"
             )
         labels = self.labels[: len(options)]
-        instructions = (
-            _as_text(q.get("instructions", ""), indent=1).lstrip() or self.default_instructions
-        )
-        lines = [f"record: {state_text}", f"question: {instructions}", "options:"]
-        lines += [
-            f"{label}) {name}: {options[name]}" for label, name in zip(labels, options, strict=True)
+        instructions = _as_text(q.get("instructions", ""), indent=1).lstrip()
+        lines = [
+            f"record: {state_text}",
+            f"question: {instructions or self.default_instructions}",
+            "options:",
         ]
+        for label, (name, description) in zip(labels, options.items(), strict=True):
+            lines.append(f"{label}) {name}: {description}")
         turns = [("system", self.system)] if self.system else []
         turns.append(("user", "\n".join(lines)))
         return render_turns(turns) + self.prefill, list(options), list(options.values()), labels
@@ -116,32 +114,37 @@ def render_turns(turns: Sequence[tuple[str, str]]) -> str:
 
 def _options(question: Mapping[str, Any], qid: str) -> dict[str, str]:
     """Descriptions by option name, in the order that decides the labels."""
-    options: dict[str, Any]
-    match question.get("type", "choice"), question.get("criteria"):
-        case "choice", dict(criteria) if criteria:
-            options = {name: name if text is None else text for name, text in criteria.items()}
-        case "score", list(levels) if levels:
-            options = {str(level): text for level, text in enumerate(levels)}
-        case "noul", criteria if not criteria or isinstance(criteria, dict):
-            options = {}
-            for name, alias, default in (
-                ("true", "yes", "the statement holds"),
-                ("false", "no", "it does not"),
-            ):
-                text = criteria.get(name, criteria.get(alias)) if criteria else None
-                options[name] = default if text in (None, "") else text
-        case kind, _ if kind in QUESTION_TYPES:
-            shape = {
-                "choice": "a non-empty object",
-                "score": "a non-empty list",
-                "noul": "an object",
-            }[kind]
-            raise Unprocessable(f"question {qid}: the criteria of a {kind} question are {shape}")
-        case kind, _:
-            raise Unprocessable(
-                f"question {qid} has the unknown type {kind!r}; use choice, noul or score"
-            )
+    kind = question.get("type", "choice")
+    criteria = question.get("criteria")
+    if kind == "choice":
+        if not criteria or not isinstance(criteria, dict):
+            raise _bad_criteria(qid, kind, "a non-empty object")
+        options = {name: name if text is None else text for name, text in criteria.items()}
+    elif kind == "score":
+        if not criteria or not isinstance(criteria, list):
+            raise _bad_criteria(qid, kind, "a non-empty list")
+        options = {str(level): text for level, text in enumerate(criteria)}
+    elif kind == "noul":
+        if criteria and not isinstance(criteria, dict):
+            raise _bad_criteria(qid, kind, "an object")
+        options = {
+            "true": _noul_option(criteria or {}, "true", "yes", default="the statement holds"),
+            "false": _noul_option(criteria or {}, "false", "no", default="it does not"),
+        }
+    else:
+        raise Unprocessable(
+            f"question {qid} has the unknown type {kind!r}; use choice, noul or score"
+        )
     return {name: _as_text(text, ensure_ascii=False) for name, text in options.items()}
+
+
+def _noul_option(criteria: Mapping[str, Any], name: str, alias: str, *, default: str) -> Any:
+    text = criteria.get(name, criteria.get(alias))
+    return default if text in (None, "") else text
+
+
+def _bad_criteria(qid: str, kind: str, shape: str) -> Unprocessable:
+    return Unprocessable(f"question {qid}: the criteria of a {kind} question are {shape}")
 
 
 def _as_text(value: Any, **json_style: Any) -> str:

@@ -1,4 +1,4 @@
-"""What the stub's two servers share: a listener that can be killed, a log of requests, and scripted faults."""
+"""What both stub servers share: a listener that can be killed, a log and scripted faults."""
 
 import json
 import select
@@ -33,7 +33,8 @@ class Request(NamedTuple):
 
 class Reply(NamedTuple):
     status: int
-    body: Any  # text and bytes are sent as they are, a generator of text in chunks, anything else as JSON
+    # Text and bytes are sent as they are, a generator of text in chunks, anything else as JSON.
+    body: Any
     content_type: str = "application/json"
 
 
@@ -47,7 +48,7 @@ class Fault(NamedTuple):
 
 
 class Server:
-    """Has its port from construction, and refuses connections until `start`. Subclasses supply `answer`."""
+    """Has its port from construction, and refuses connections until `start`."""
 
     def __init__(
         self, host: str, port: int, *, record: bool, idle_seconds: float | None = None
@@ -100,16 +101,17 @@ class Server:
         drop: bool = False,
         edit: Callable[[Any], Any] | None = None,
     ) -> None:
-        """Disturbs the next `times` requests for `path` (None: until cleared), after any faults scripted earlier.
+        """Disturbs the next `times` requests for `path` (None: until cleared).
 
-        Such a request waits for `hold` and for `delay` seconds. Then it is dropped, or gets `status` and `body` with no
-        work done, or gets its normal reply, passed through `edit`.
+        Faults apply in the order scripted. A disturbed request waits for `hold` and for `delay`
+        seconds. Then it is dropped, or gets `status` and `body` with no work done, or gets its
+        normal reply, passed through `edit`.
         """
-        if times is None or times > 0:
-            with self._faults_lock:
-                self._faults.setdefault(path, deque()).append(
-                    (Fault(status, body, delay, hold, drop, edit), times)
-                )
+        if times is not None and times <= 0:
+            return
+        fault = Fault(status, body, delay, hold, drop, edit)
+        with self._faults_lock:
+            self._faults.setdefault(path, deque()).append((fault, times))
 
     def clear_faults(self) -> None:
         with self._faults_lock:
@@ -117,15 +119,18 @@ class Server:
 
     def _take_fault(self, path: str) -> Fault | None:
         with self._faults_lock:
-            if not (faults := self._faults.get(path)):
+            faults = self._faults.get(path)
+            if not faults:
                 return None
-            fault, times = faults.popleft()
-            if times != 1:
-                faults.appendleft((fault, times and times - 1))
+            fault, times = faults[0]
+            if times == 1:
+                faults.popleft()
+            elif times is not None:
+                faults[0] = (fault, times - 1)
             return fault
 
     def _serve(self, request: Request) -> Reply:
-        # Taken first, so that a test which has seen its request arrive can script or clear without a race.
+        # Taken first, so that a test which has seen its request arrive can script the next one.
         fault = self._take_fault(request.path)
         if request.method == "POST":
             self.seen.append((request.path, request.body))
@@ -156,9 +161,8 @@ class _Listener(ThreadingHTTPServer):
         self.connections: set[socket.socket] = set()
         super().__init__((host, port), _Handler, bind_and_activate=False)
         try:
-            TCPServer.server_bind(
-                self
-            )  # HTTPServer's own would look up the host's name, which stalls without DNS
+            # HTTPServer's own method looks up the host's name, which stalls without DNS.
+            TCPServer.server_bind(self)
         except OSError:
             self.server_close()
             raise
@@ -173,9 +177,8 @@ class _Listener(ThreadingHTTPServer):
         super().close_request(request)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(
-            sys.exception(), OSError
-        ):  # a cut connection is routine; anything else is a bug worth seeing
+        # A cut connection is routine; anything else is a bug worth seeing.
+        if not isinstance(sys.exception(), OSError):
             super().handle_error(request, client_address)
 
 
@@ -213,10 +216,10 @@ class _Handler(BaseHTTPRequestHandler):
                     self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
             self.wfile.write(b"0\r\n\r\n")
             return
-        if not isinstance(body, bytes):
-            body = (
-                body if isinstance(body, str) else json.dumps(body, separators=(",", ":"))
-            ).encode()
+        if not isinstance(body, str | bytes):
+            body = json.dumps(body, separators=(",", ":"))
+        if isinstance(body, str):
+            body = body.encode()
         self.wfile.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
 
     def log_message(self, format: str, *args: Any) -> None:

@@ -1,7 +1,8 @@
 """A stand-in for the vendor's decision shim, over any vLLM.
 
-It keeps the habits that the gateway has to cope with: it trims a long record without saying so, stays healthy after
-vLLM dies, tokenizes every prompt a second time for the bill, and works on after its caller has left.
+It keeps the habits that the gateway has to cope with: it trims a long record without saying so,
+stays healthy after vLLM dies, tokenizes every prompt a second time for the bill, and works on after
+its caller has left.
 Unlike that shim, it reads no images.
 """
 
@@ -72,12 +73,11 @@ class Shim(Server):
             return Reply(error.status, {"detail": str(error)})
         except BadRequest as error:
             return Reply(400, {"detail": str(error)})
-        except (
-            Exception
-        ) as error:  # the vendor's shim blames the request for whatever else goes wrong
-            return Reply(
-                422, {"detail": str(error) if isinstance(error, Unprocessable) else repr(error)}
-            )
+        except Unprocessable as error:
+            return Reply(422, {"detail": str(error)})
+        except Exception as error:
+            # The vendor's shim blames the request for whatever else goes wrong.
+            return Reply(422, {"detail": repr(error)})
 
     def _decide(self, body: Any) -> dict[str, Any]:
         started = time.monotonic()

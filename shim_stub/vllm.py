@@ -26,9 +26,10 @@ class _Refusal(Exception):
 class Vllm(Server):
     """At most `capacity` requests run at once, and the rest wait in order.
 
-    The first token takes `prefill_seconds` plus `seconds_per_token` for each token of the prompt, and each later one
-    takes `tpot_seconds`. A completion is always one token long; a chat reply is `gen_tokens` long, or shorter on
-    request. `max_tokenize_tokens` gives /tokenize the limit that it has in vLLM 0.36.
+    The first token takes `prefill_seconds` plus `seconds_per_token` for each token of the prompt,
+    and each later one takes `tpot_seconds`. A completion is always one token long; a chat reply is
+    `gen_tokens` long, or shorter on request. `max_tokenize_tokens` gives /tokenize the limit that
+    it has in vLLM 0.36.
     """
 
     def __init__(
@@ -186,8 +187,9 @@ def _check_length(count: int, context: int | None, new_tokens: int) -> None:
 def _too_long(context: int, new_tokens: int, size: str, param: str, value: int) -> _Refusal:
     # Clients know this error by its wording alone.
     return _Refusal(
-        f"This model's maximum context length is {context} tokens. However, you requested {new_tokens} output tokens "
-        f"and your prompt contains {size}. (parameter={param}, value={value})",
+        f"This model's maximum context length is {context} tokens. "
+        f"However, you requested {new_tokens} output tokens and your prompt contains {size}. "
+        f"(parameter={param}, value={value})",
         param,
     )
 

@@ -108,11 +108,10 @@ class VllmClient:
         with self._lock:
             if self._closed:
                 raise ConnectionAbortedError("the shim has stopped")
-            connection = (
-                self._idle.pop()
-                if reuse and self._idle
-                else HTTPConnection(*self._address, TIMEOUT_SECONDS)
-            )
+            if reuse and self._idle:
+                connection = self._idle.pop()
+            else:
+                connection = HTTPConnection(*self._address, TIMEOUT_SECONDS)
             self._busy.add(connection)
         reusable = False
         try:

@@ -34,7 +34,8 @@ def test_the_file_loads_by_path_and_renders_the_trained_layout():
     [
         (
             {"type": "noul"},
-            "Answer the question below.\noptions:\nA) true: the statement holds\nB) false: it does not",
+            "Answer the question below.\noptions:\n"
+            "A) true: the statement holds\nB) false: it does not",
         ),
         (
             {"type": "noul", "criteria": {"no": "bad", "yes": "good"}},

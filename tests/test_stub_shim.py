@@ -129,7 +129,7 @@ def test_a_bad_request_gets_a_detail(shim, body, status):
         ({"drop": True, "times": 2}, 502),
     ],
 )
-def test_trouble_in_vllm_is_reported_as_the_vendor_does(shim, vllm, fault, status):
+def test_a_failure_in_vllm_is_reported_as_the_vendor_does(shim, vllm, fault, status):
     vllm.script("/v1/completions", **fault)
     assert ask(shim, q=TEAM).status_code == status
 

@@ -73,7 +73,10 @@ def test_the_question_line_starts_at_a_token_boundary():
 
 
 def test_token_sizes_resemble_the_real_ones():
-    prose = "The customer wrote that the invoice was charged twice, and asked whether a refund would arrive this week."
+    prose = (
+        "The customer wrote that the invoice was charged twice, "
+        "and asked whether a refund would arrive this week."
+    )
     assert 4 <= len(prose) / len(encode(prose)) <= 5
     assert len(encode("客户要求退款")) == 6
     assert len(encode("2026")) == 4
