@@ -1,1 +1,1 @@
-"""Benchmarks and the soak. `python3 -m benchmarks --help` lists them; docs/performance.md holds the figures."""
+"""Measurements behind docs/performance.md. Run `python3 -m benchmarks --help`."""

@@ -6,13 +6,13 @@ from pathlib import Path
 from benchmarks.bench import ROOT, Bench
 
 MEASURES = {
-    "latency": "what a front adds to a call, with a real /tokenize and an instant shim (needs --vllm)",
+    "latency": "what a front adds to a call, with a real /tokenize (needs --vllm)",
     "seat": "end to end through a shim and a real vLLM (needs --vllm, and the shim's two files)",
     "throughput": "small requests a second on an instant backend, and what observing them costs",
     "fairness": "a quiet key's wait and the backend's use under a flood",
     "footprint": "memory idle and with a full queue, and the time to a first answer from the .pyz",
     "wide": "every route and command on small, usual and ten-times input",
-    "soak": "mixed requests amid replica kills, key reloads, hang-ups and garbage; fails on any wrong reply",
+    "soak": "mixed requests amid kills, key reloads, hang-ups and garbage; fails on a wrong reply",
 }
 
 parser = argparse.ArgumentParser(

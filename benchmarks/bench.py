@@ -136,7 +136,7 @@ class Bench(ExitStack):
         ).ready()
 
     def shim(self, vllm: str, port: int | None = None) -> Service:
-        """The shim file itself, or the stub's shim if that file is only the stub's renderer. Not yet waited for."""
+        """The shim file, or the stub's shim if the file is its renderer. Not yet waited for."""
         file, port = self.args.shim_file.absolute(), port or free_port()
         words = ["-m", "shim_stub", "shim"] if file.parent.name == "shim_stub" else [file]
         return self.spawn(
@@ -158,7 +158,7 @@ class Bench(ExitStack):
 
 
 def side_by_side(rounds: int, contenders: Mapping[Name, Callable[[], float]]) -> dict[Name, float]:
-    """Medians after one warm-up. The contenders take turns in a rotating order, so that drift favours none."""
+    """Medians after one warm-up. The order rotates, so that drift favours no contender."""
     results: dict[Name, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
     for index in range(rounds + 1):

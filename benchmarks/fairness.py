@@ -1,4 +1,4 @@
-"""One key floods a backend of 16 slots at 15 times its capacity, while a quiet key asks one call at a time."""
+"""One key floods 16 slots at 15 times their capacity, while a quiet key asks now and then."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""Resident memory, idle and with the queue full of requests at the cap, and the time to a first answer."""
+"""Resident memory, idle and with a full queue, and the time to a first answer."""
 
 import subprocess
 import sys

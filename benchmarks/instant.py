@@ -1,7 +1,7 @@
-"""A shim and a tokenizer in one that do next to no work, so that a front's own cost is what gets measured.
+"""A shim and a tokenizer in one that do next to no work, to measure a front's own cost.
 
-Usage: PORT MODEL HOLD_SECONDS SLOTS. Each call takes one of SLOTS for HOLD_SECONDS. It counts no prompt: it claims a
-second read and a huge bill, which is the one mismatch that verification accepts.
+Usage: PORT MODEL HOLD_SECONDS SLOTS. Each call takes one of SLOTS for HOLD_SECONDS. It counts no
+prompt: it claims a second read and a huge bill, the one mismatch that verification accepts.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Milliseconds that a front adds to a call straight to an instant shim, with a real vLLM's /tokenize and no relay."""
+"""Milliseconds that a front adds to a call to an instant shim, with a real vLLM's /tokenize."""
 
 from functools import partial
 

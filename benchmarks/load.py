@@ -1,4 +1,4 @@
-"""A closed-loop load generator on one thread, cheap enough to share two cores with what it loads."""
+"""A closed-loop load generator on one thread, cheap enough to share cores with what it loads."""
 
 import re
 import selectors
@@ -13,7 +13,8 @@ _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 
 def raw_request(path: str, body: bytes, token: str, keep_alive: bool = True) -> bytes:
     head = (
-        f"POST {path} HTTP/1.1\r\nHost: seat\r\nUser-Agent: bench\r\nAccept: */*\r\nAuthorization: Bearer {token}\r\n"
+        f"POST {path} HTTP/1.1\r\nHost: seat\r\nUser-Agent: bench\r\nAccept: */*\r\n"
+        f"Authorization: Bearer {token}\r\n"
         f"Connection: {'keep-alive' if keep_alive else 'close'}\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
     )

@@ -1,4 +1,4 @@
-"""Milliseconds end to end. Each front has a shim of its own, and only seatgate's relay stands between any and vLLM."""
+"""Milliseconds end to end. Each front has a shim of its own."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""Small requests (4 questions) a second over 16 connections, on an instant backend, with every feature on."""
+"""Small requests (4 questions) a second over 16 connections, on an instant backend."""
 
 from functools import partial
 from itertools import cycle

@@ -1,4 +1,4 @@
-"""Every route and command on small, usual and ten-times input, on an instant backend: a search for what grows badly."""
+"""Every route and command on small, usual and ten-times input, to find what grows badly."""
 
 import gzip
 import random
@@ -131,7 +131,7 @@ def run(bench: Bench) -> None:
 
 
 def _with_keys(bench: Bench, front: Service) -> None:
-    """Each key has had traffic, and the figures are read while 4 connections keep the gateway busy."""
+    """Each key has had traffic, and 4 connections keep the gateway busy meanwhile."""
     remote = {"FRONT_TOKEN": TOKEN, "FRONT_PORT": front.url.rpartition(":")[2]}
     timers: dict[str, Callable[[], float]] = {
         "a request under load": lambda: front.timed(ASK, encode(questions_body(4, prose(45)))),
@@ -167,7 +167,8 @@ def _with_keys(bench: Bench, front: Service) -> None:
 
 def _tls_front(bench: Bench, seat: dict[str, object]) -> Service:
     pem = bench.folder / "tls.pem"
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=seat -addext subjectAltName=IP:127.0.0.1"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=bench"
+    make += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
         [*make.split(), "-out", pem, "-keyout", f"{pem}.key"], check=True, capture_output=True
     )

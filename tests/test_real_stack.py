@@ -1,4 +1,4 @@
-"""Against a real vLLM. These skip unless its URL is given; docs/architecture.md says how to run them."""
+"""Against a real vLLM. These skip unless its URL is given; see docs/architecture.md."""
 
 import itertools
 import json
@@ -29,11 +29,11 @@ from rig import (
 
 from seatgate.admission.count import JOINER, TokenCounter
 from seatgate.admission.renderer import Renderer
-from seatgate.app.gateway import relay_server
 from seatgate.backend.replica import Replica
 from seatgate.config import ReplicaConfig, Settings
 from seatgate.relay.proxy import Relay
 from seatgate.relay.reuse import state_ids
+from seatgate.relay.server import relay_server
 from seatgate.web.server import listen
 from shim_stub import default_config
 
@@ -57,7 +57,7 @@ def tokenize(text):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    """The shim file, and a config with this vLLM's model and with labels that any tokenizer reads as one token."""
+    """The shim file, and a config with this vLLM's model and labels that are one token in any."""
     config = default_config() | {"labels": list(string.ascii_letters), "max_options": 52}
     config["model"] = requests.get(f"{VLLM}/v1/models").json()["data"][0]["id"]
     (path := tmp_path_factory.mktemp("model") / "serve_config.json").write_text(json.dumps(config))
@@ -203,7 +203,7 @@ def test_the_doctor_finds_the_seat_sound(stacks):
     "order", list(itertools.permutations(["vllm", "shim", "gateway"])), ids="-".join
 )
 def test_a_cold_start_in_any_order(files, order):
-    """The vLLM is not ours to restart, so it "starts" when a plain pass-through to it begins to listen."""
+    """The vLLM is not ours to restart, so it "starts" when a pass-through to it listens."""
     port = free_port()
     with Stack(files, relay=True, vllm=f"http://127.0.0.1:{port}") as stack:
 
