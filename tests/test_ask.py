@@ -45,7 +45,7 @@ def ask(monkeypatch, capsys, tmp_path):
 
 @pytest.fixture
 def sent(monkeypatch):
-    """The path and body of each request that the command makes. `replies` are given first, in the gateway's place."""
+    """Each request's path and body. Any `replies` are given first, in the gateway's place."""
     seen, real = SimpleNamespace(requests=[], replies=[]), Client.request
 
     def request(self, method, path, body, seconds, *headers):
@@ -192,7 +192,8 @@ def test_the_gateway_and_token_come_from_the_settings_and_the_token_file_wins(as
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
 def test_tls_trusts_the_configured_certificate_and_no_other(ask, rigs, tmp_path):
     for name, names in ("cert", "DNS:localhost"), ("other", "IP:127.0.0.1"):
-        command = f"openssl req -x509 -newkey ed25519 -nodes -subj /CN={name} -addext subjectAltName={names}"
+        command = "openssl req -x509 -newkey ed25519 -nodes"
+        command += f" -subj /CN={name} -addext subjectAltName={names}"
         subprocess.run(
             [*command.split(), "-keyout", f"{name}.key", "-out", name],
             check=True,

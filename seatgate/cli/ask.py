@@ -7,22 +7,34 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from seatgate.cli.connect import add_remote_options, connect
 from seatgate.client.batch import run_batch
-from seatgate.client.remote import Remote, add_remote_options, complaint, harmless
+from seatgate.client.remote import Remote, error_message, printable
 from seatgate.config import read_text
 from seatgate.errors import SetupError
 
 BAR_WIDTH = 30
-DEFAULT_CONCURRENCY, MAX_CONCURRENCY = 16, 128
-_NAME = "answer"  # of the one question that flags can ask
+DEFAULT_CONCURRENCY = 16
+MAX_CONCURRENCY = 128
+_QUESTION_ID = "answer"  # of the one question that flags can ask
+
+Json = dict[str, Any]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     one = parser.add_argument_group("one decision")
-    about = "without it, standard input is a whole JSON request"
-    one.add_argument("question", nargs="?", metavar="QUESTION", help=about)
-    about = "give it once for each choice (default: a yes/no question)"
-    one.add_argument("--option", action="append", metavar="NAME[=DESCRIPTION]", help=about)
+    one.add_argument(
+        "question",
+        nargs="?",
+        metavar="QUESTION",
+        help="without it, standard input is a whole JSON request",
+    )
+    one.add_argument(
+        "--option",
+        action="append",
+        metavar="NAME[=DESCRIPTION]",
+        help="give it once for each choice (default: a yes/no question)",
+    )
     state = one.add_mutually_exclusive_group()
     state.add_argument(
         "--state", metavar="TEXT", help="what the question is about (default: standard input)"
@@ -35,8 +47,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     many.add_argument(
         "--batch", metavar="FILE", help="one JSON request on each line; - is standard input"
     )
-    about = "where the results go; the same command resumes it (default: standard output)"
-    many.add_argument("--output", type=Path, metavar="FILE", help=about)
+    many.add_argument(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="where the results go; the same command resumes it (default: standard output)",
+    )
     many.add_argument(
         "--concurrency",
         type=int,
@@ -51,54 +67,79 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check_flags(args)
-    remote = Remote(args)
+    remote = connect(args)
     if args.batch is not None:
         return run_batch(remote, args.batch, args.output, args.concurrency or DEFAULT_CONCURRENCY)
-    body = (
-        _standard_input("a QUESTION, or pipe in a JSON request")
-        if args.question is None
-        else _request(args)
-    )
-    response = remote.ask(body)
+    return _ask_once(remote, args)
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    def any_given(*names: str) -> bool:
+        return any(getattr(args, name) is not None for name in names)
+
+    if args.question is None and any_given("option", "state", "state_file"):
+        raise SetupError(
+            "--option, --state and --state-file need a question",
+            'add one, as in: ask "Is it urgent?" --state TEXT',
+        )
+    if args.question is not None and args.batch is not None:
+        raise SetupError("a batch holds its own questions", "give either QUESTION or --batch")
+    if args.batch is None and any_given("output", "concurrency"):
+        raise SetupError(
+            "--output and --concurrency are for a file of requests", "add --batch FILE"
+        )
+    if args.concurrency is not None and not 1 <= args.concurrency <= MAX_CONCURRENCY:
+        raise SetupError(
+            f"--concurrency is {args.concurrency}", f"give a number from 1 to {MAX_CONCURRENCY}"
+        )
+
+
+def _ask_once(remote: Remote, args: argparse.Namespace) -> int:
+    response = remote.ask(_request_body(args))
     reply = response.json()
     if args.json:
         print(json.dumps(reply, indent=2))
     if response.status != 200:
-        print(f"seatgate: {complaint(response)}", file=sys.stderr)
+        print(f"seatgate: {error_message(response)}", file=sys.stderr)
         if "cap" in reply:
-            print(_counts(reply), file=sys.stderr)
+            print(_token_counts(reply), file=sys.stderr)
         return 1
-    if not args.json:
-        try:
-            blocks = [_bars(args.question or name, answer) for name, answer in _answers(reply)]
-            text = "\n\n".join([*blocks, _counts(reply["_admission"])])
-        except (LookupError, TypeError, ValueError, AttributeError):
-            raise SetupError(
-                f"the reply from {remote.url} cannot be drawn as bars; --json shows it"
-            ) from None
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")  # a terminal may lack the bars' characters
-        print(text)
+    if args.json:
+        return 0
+    try:
+        blocks = [_bars(args.question or name, answer) for name, answer in _answers(reply)]
+        blocks.append(_token_counts(reply["_admission"]))
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise SetupError(
+            f"the reply from {remote.url} cannot be drawn as bars", "--json shows it"
+        ) from None
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal may lack the bars' characters
+    print("\n\n".join(blocks))
     return 0
 
 
-def _check_flags(args: argparse.Namespace) -> None:
-    if args.question is None and (args.option, args.state, args.state_file) != (None, None, None):
+def _request_body(args: argparse.Namespace) -> bytes:
+    if args.question is None:
+        return _standard_input("give a QUESTION, or pipe in a JSON request")
+    question = _question(args.question, args.option)
+    request = {"state": _state(args), "questions": {_QUESTION_ID: question}}
+    return json.dumps(request, ensure_ascii=False).encode(errors="backslashreplace")
+
+
+def _question(instructions: str, options: list[str] | None) -> Json:
+    if not options:
+        return {"type": "noul", "instructions": instructions}
+    criteria = {}
+    for option in options:
+        name, _, description = option.partition("=")
+        criteria[name.strip()] = description.strip() or None
+    if len(options) < 2 or len(criteria) < len(options) or "" in criteria:
         raise SetupError(
-            '--option, --state and --state-file need a question, as in: ask "Is it urgent?" --state TEXT'
+            "a choice needs two or more options, each with a name of its own",
+            "repeat --option for each, or leave it out for a yes/no question",
         )
-    if args.question is not None and args.batch is not None:
-        raise SetupError("a batch holds its own questions; give either QUESTION or --batch")
-    if args.batch is None and (args.output, args.concurrency) != (None, None):
-        raise SetupError("--output and --concurrency are for a file of requests; add --batch FILE")
-    if args.concurrency is not None and not 1 <= args.concurrency <= MAX_CONCURRENCY:
-        raise SetupError(f"--concurrency must be from 1 to {MAX_CONCURRENCY}")
-
-
-def _standard_input(wanted: str) -> bytes:
-    if sys.stdin is None or sys.stdin.isatty() or not (data := sys.stdin.buffer.read()).strip():
-        raise SetupError(f"nothing came on standard input; give {wanted}")
-    return data
+    return {"type": "choice", "instructions": instructions, "criteria": criteria}
 
 
 def _state(args: argparse.Namespace) -> str:
@@ -106,54 +147,51 @@ def _state(args: argparse.Namespace) -> str:
         return str(args.state)
     if args.state_file:
         return read_text(args.state_file, "the state file").rstrip("\n")
-    data = _standard_input("--state or --state-file, or pipe the state in")
+    data = _standard_input("give --state or --state-file, or pipe the state in")
     try:
         return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().rstrip("\n")
     except UnicodeError:
-        raise SetupError("standard input is not UTF-8; save the state as UTF-8") from None
+        raise SetupError("standard input is not UTF-8", "save the state as UTF-8") from None
 
 
-def _request(args: argparse.Namespace) -> bytes:
-    question = {"type": "noul", "instructions": args.question}
-    if args.option:
-        pairs = [option.partition("=") for option in args.option]
-        criteria = {name.strip(): description.strip() or None for name, _, description in pairs}
-        if len(criteria) < max(2, len(pairs)) or "" in criteria:
-            raise SetupError(
-                "give --option twice or more, each with a name of its own, or never for a yes/no question"
-            )
-        question |= {"type": "choice", "criteria": criteria}
-    request = {"state": _state(args), "questions": {_NAME: question}}
-    return json.dumps(request, ensure_ascii=False).encode(errors="backslashreplace")
+def _standard_input(remedy: str) -> bytes:
+    is_piped = sys.stdin is not None and not sys.stdin.isatty()
+    data = sys.stdin.buffer.read() if is_piped else b""
+    if not data.strip():
+        raise SetupError("nothing came on standard input", remedy)
+    return data
 
 
-def _answers(reply: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+def _answers(reply: Json) -> list[tuple[str, Json]]:
+    """Each question's name and answer, from the reply of any decision route."""
     if "answers" in reply:
         return list(reply["answers"].items())
     return [(result["id"], result["native"]) for result in reply.get("results", [reply])]
 
 
-def _bars(title: str, answer: dict[str, Any]) -> str:
+def _bars(title: str, answer: Json) -> str:
     if answer["type"] == "noul":
         shares = {"yes": answer["noul"], "no": 1 - answer["noul"]}
         verdict = "yes" if answer.get("decision", answer["noul"] >= 0.5) else "no"
+    elif answer["type"] == "score":
+        shares = answer["probabilities"]
+        verdict = f"{answer['score']:.2f}"
     else:
         shares = answer["probabilities"]
-        verdict = f"{answer['score']:.2f}" if answer["type"] == "score" else answer["choice"]
+        verdict = answer["choice"]
     legend = answer.get("legend", {})
     lines = [f"{title}  ->  {verdict}"]
-    for (
-        name,
-        share,
-    ) in shares.items():  # names go last, where wide characters cannot push a bar aside
+    for name, share in shares.items():
+        bar = "█" * round(share * BAR_WIDTH)
         label = f"{name}: {legend[name]}" if name in legend else name
-        lines.append(f"  {'█' * round(share * BAR_WIDTH):.<{BAR_WIDTH}} {share:6.1%}  {label}")
-    return "\n".join(map(harmless, lines))
+        # The label goes last, where wide characters cannot push a bar aside.
+        lines.append(f"  {bar:.<{BAR_WIDTH}} {share:6.1%}  {label}")
+    return "\n".join(printable(line) for line in lines)
 
 
-def _counts(admission: dict[str, Any]) -> str:
-    largest, total, cap = (
-        admission.get(name) for name in ("max_prompt_tokens", "shim_accounted_total", "cap")
-    )
+def _token_counts(admission: Json) -> str:
     at_least = "at least " if admission.get("lower_bound") else ""
-    return harmless(f"tokens: {at_least}{largest} in the largest prompt, {total} in all, cap {cap}")
+    return printable(
+        f"tokens: {at_least}{admission.get('max_prompt_tokens')} in the largest prompt, "
+        f"{admission.get('shim_accounted_total')} in all, cap {admission.get('cap')}"
+    )

@@ -2,28 +2,18 @@
 
 import argparse
 import json
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+from seatgate.cli.connect import add_remote_options, connect
 from seatgate.cli.table import table
-from seatgate.client.remote import Remote, add_remote_options, complaint, harmless
+from seatgate.client.remote import error_message, printable
 from seatgate.errors import SetupError
 
-RECENT_WINDOWS = 60
-_LOAD = (
-    "DONE",
-    "REFUSED",
-    "FAILED",
-    "TIMED OUT",
-    "ABANDONED",
-    "IN FLIGHT",
-    "QUEUED",
-    "REQ/S",
-    "TOKENS/S",
-)
-_LATENCIES = ("last", "mean", "p50", "p95", "p99", "max")
+RECENT_WINDOWS = 60  # of one second each
+
 Figures = dict[str, Any]
+Row = dict[str, object]  # its cells by heading
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,81 +25,101 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    remote = Remote(args)
+    remote = connect(args)
     response = remote.request("/stats" if args.json else f"/stats?windows={RECENT_WINDOWS}")
     if response.status != 200:
         raise SetupError(
-            f"{remote.url} gave no figures ({complaint(response)}); see the gateway's log"
+            f"{remote.url} gave no figures ({error_message(response)})", "see the gateway's log"
         )
+    if args.json:
+        print(json.dumps(response.json(), indent=2))
+        return 0
     try:
-        print(json.dumps(response.json(), indent=2) if args.json else summary(response.json()))
+        text = summary(response.json())
     except (LookupError, TypeError, ValueError, AttributeError):
         raise remote.not_a_gateway(response) from None
+    print(text)
     return 0
 
 
 def summary(stats: Figures) -> str:
-    """Roles and keys share their tables, so that a key's figures stand under the gateway's."""
-    rows = {"gateway": stats["gateway"], "tokenizer": stats["tokenizer"]}
-    rows |= {f"replica {name}": figures for name, figures in stats["replicas"].items()}
-    keys = sorted(stats["keys"].items(), key=lambda item: -(item[1]["requests_per_second"] or 0))
-    rows |= {f"key {name}{' (revoked)' * figures['revoked']}": figures for name, figures in keys}
-    load = [(name, *_load(figures)) for name, figures in rows.items()]
-    latency = [
-        (name, *(_rounded(each["latency_ms"][kind], 1) for kind in _LATENCIES))
-        for name, each in rows.items()
-    ]
-    refusals = [
-        (name, *counted)
-        for name, figures in rows.items()
-        for counted in sorted(figures["refused"].items())
-    ]
-    tables: list[tuple[Sequence[str], Sequence[Sequence[object]]]] = [
-        (("LOAD", *_LOAD), load),
-        (("LATENCY MS", *map(str.upper, _LATENCIES)), latency),
-        (("REFUSALS", "REASON", "COUNT"), refusals),
-    ]
-    shown = [
-        table([heading, *(list(map(_cell, row)) for row in body)])
-        for heading, body in tables
-        if body
-    ]
-    return "\n\n".join(["\n".join(map(harmless, _headlines(stats))), *shown])
+    load: list[Row] = []
+    latency: list[Row] = []
+    refusals: list[Row] = []
+    for name, figures in _figures_by_name(stats).items():
+        load.append(_load_row(name, figures))
+        latency.append(_latency_row(name, figures))
+        for reason, count in sorted(figures["refused"].items()):
+            refusals.append({"REFUSALS": name, "REASON": reason, "COUNT": count})
+    headlines = "\n".join(printable(line) for line in _headlines(stats))
+    tables = [_table(rows) for rows in (load, latency, refusals) if rows]
+    return "\n\n".join([headlines, *tables])
+
+
+def _figures_by_name(stats: Figures) -> dict[str, Figures]:
+    """The gateway's parts, then the keys with the busiest first. They share one table."""
+    named = {"gateway": stats["gateway"], "tokenizer": stats["tokenizer"]}
+    for name, figures in stats["replicas"].items():
+        named[f"replica {name}"] = figures
+    keys = stats["keys"]
+    for name in sorted(keys, key=lambda name: keys[name]["requests_per_second"] or 0, reverse=True):
+        note = " (revoked)" if keys[name]["revoked"] else ""
+        named[f"key {name}{note}"] = keys[name]
+    return named
 
 
 def _headlines(stats: Figures) -> list[str]:
-    health, uptime = stats["health"], timedelta(seconds=int(stats["uptime_seconds"]))
+    health = stats["health"]
+    uptime = timedelta(seconds=int(stats["uptime_seconds"]))
     lines = [
         f"seatgate {stats['version']}: {health['status']}, up {uptime}, "
         f"model {health['model']['name']}, cap {health['cap_tokens']} tokens"
     ]
-    if seconds := sum(window["seconds"] for window in stats["windows"]):
-        busy = sum(window["busy_seconds"] for window in stats["windows"]) / seconds
-        peak = max(window["peak_queue"] for window in stats["windows"])
+    windows = stats["windows"]
+    seconds = sum(window["seconds"] for window in windows)
+    if seconds:
+        busy = sum(window["busy_seconds"] for window in windows) / seconds
+        peak = max(window["peak_queue"] for window in windows)
         lines.append(f"last {seconds:.0f} s: busy {busy:.0%}, peak queue {peak}")
-    troubles = {
-        name: each["trouble"] for name, each in stats["replicas"].items() if each["trouble"]
+    for name, replica in stats["replicas"].items():
+        if replica["trouble"]:
+            lines.append(f"replica {name} is out of service: {replica['trouble']}")
+    for warning in health["warnings"]:
+        lines.append(f"warning: {warning}")
+    return lines
+
+
+def _load_row(name: str, figures: Figures) -> Row:
+    return {
+        "LOAD": name,
+        "DONE": figures["completed"],
+        "REFUSED": sum(figures["refused"].values()),
+        "FAILED": figures["failed"],
+        "TIMED OUT": figures["timed_out"],
+        "ABANDONED": figures["abandoned"],
+        "IN FLIGHT": figures["in_flight"],
+        "QUEUED": figures["queue_depth"],
+        "REQ/S": _rounded(figures["requests_per_second"], 1),
+        "TOKENS/S": _rounded(figures["tokens_per_second"], 0),
     }
-    lines += [f"replica {name} is out of service: {trouble}" for name, trouble in troubles.items()]
-    return lines + [f"warning: {warning}" for warning in health["warnings"]]
 
 
-def _load(figures: Figures) -> list[object]:
-    return [
-        figures["completed"],
-        sum(figures["refused"].values()),
-        *(
-            figures[name]
-            for name in ("failed", "timed_out", "abandoned", "in_flight", "queue_depth")
-        ),
-        _rounded(figures["requests_per_second"], 1),
-        _rounded(figures["tokens_per_second"], 0),
-    ]
+def _latency_row(name: str, figures: Figures) -> Row:
+    row: Row = {"LATENCY MS": name}
+    for measure in ("last", "mean", "p50", "p95", "p99", "max"):
+        row[measure.upper()] = _rounded(figures["latency_ms"][measure], 1)
+    return row
 
 
 def _rounded(value: float | None, digits: int) -> str | None:
     return None if value is None else f"{value:.{digits}f}"
 
 
+def _table(rows: list[Row]) -> str:
+    headings = list(rows[0])
+    body = [[_cell(value) for value in row.values()] for row in rows]
+    return table([headings, *body])
+
+
 def _cell(value: object) -> str | None:
-    return None if value is None else harmless(value)
+    return None if value is None else printable(value)

@@ -1,4 +1,4 @@
-"""`ask --batch`: many requests at once, their results in order, and only a short window of them in memory."""
+"""`ask --batch`: many requests at once, with their results in order and few held in memory."""
 
 import shutil
 import sys
@@ -13,7 +13,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from seatgate.client.batch_files import Line, Requests, Results, may_pass
-from seatgate.client.remote import Remote, complaint
+from seatgate.client.remote import Remote, error_message
 from seatgate.errors import SetupError
 from seatgate.web.client import Response
 
@@ -51,7 +51,7 @@ def run_batch(remote: Remote, name: str, output: Path | None, concurrency: int) 
     except OSError as error:
         where = error.filename or output or "the results"
         raise SetupError(
-            f"cannot write {where}: {error.strerror}; check the path, permissions and space"
+            f"cannot write {where}: {error.strerror}", "check the path, permissions and space"
         ) from None
     if progress.failed:
         print(
@@ -129,7 +129,8 @@ class Sender:
                 ):  # the trouble may be this line's alone
                     return response
                 raise SetupError(
-                    f"the seat stays out of service ({complaint(response)}); run `doctor` on its box"
+                    f"the gateway stays out of service ({error_message(response)})",
+                    "run `doctor` on its box",
                 )
             self._progress.waiting(response)
         raise self._cause
@@ -162,10 +163,10 @@ class Progress:
         if response.status != 200:
             self.failed += may_pass(response.status)
             self.refused += not may_pass(response.status)
-            self._say(f"line {number}: {complaint(response)}")
+            self._say(f"line {number}: {error_message(response)}")
 
     def waiting(self, response: Response) -> None:
-        self._waits.setdefault(response.status, complaint(response))
+        self._waits.setdefault(response.status, error_message(response))
 
     def draw(self) -> None:
         for status in self._waits.copy().keys() - self._told:

@@ -1,7 +1,7 @@
 """A batch on disk: the file of requests, and the file of results from which a run resumes.
 
-The results hold one line for each request, in order, and each names the input by a digest. They are only ever
-appended to, or replaced whole by a rename, so a run can be killed at any moment.
+The results hold one line for each request, in order, and each names the input by a digest. They
+are only ever appended to, or replaced whole by a rename, so a run can be killed at any moment.
 """
 
 import fcntl
@@ -36,12 +36,12 @@ class Requests:
     def __init__(self, name: str, stack: ExitStack) -> None:
         self.name = "standard input" if name == "-" else name
         try:
-            source: IO[bytes] = (
-                sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
-            )  # noqa: SIM115
+            source: IO[bytes] = sys.stdin.buffer
+            if name != "-":
+                source = stack.enter_context(open(name, "rb"))  # noqa: SIM115
         except OSError as error:
             raise SetupError(
-                f"cannot read {name}: {error.strerror}; check the path and its permissions"
+                f"cannot read {name}: {error.strerror}", "check the path and its permissions"
             ) from None
         if name == "-" or not source.seekable():
             pipe, source = source, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -56,7 +56,8 @@ class Requests:
             any_object = any_object or (body.startswith(b"{") and body.endswith(b"}"))
         if not any_object:
             raise SetupError(
-                f"{self.name} holds no request; save it as UTF-8, with one whole JSON object on each line"
+                f"{self.name} holds no request",
+                "save it as UTF-8, with one whole JSON object on each line",
             )
         self._digest = digest.hexdigest()[:16]
 
@@ -82,18 +83,18 @@ class Requests:
 
 class Results:
     def __init__(self, path: Path, requests: Requests, stack: ExitStack) -> None:
-        """Raises SetupError, with nothing changed, unless the file is new or holds results of these requests."""
+        """Raises SetupError, with nothing changed, if the file holds anything else."""
         self._path, self._requests, self._stack = Path(os.path.realpath(path)), requests, stack
         self._part = self._path.with_name(self._path.name + ".part")
         if path.exists() and not path.is_file():
-            raise SetupError(f"{path} is not a regular file; name one, or leave out --output")
+            raise SetupError(f"{path} is not a regular file", "name one, or leave out --output")
         self.file = self._open_locked(self._path)
         self._count()
         if self._part.exists():  # a run was killed in `mend`
             self._replace_by(self._open_locked(self._part))
 
     def mend(self, send: Send) -> None:
-        """Ask again where the failure may have passed, and put each new result in the old one's place."""
+        """Retry the lines that failed, and put each new result in the old one's place."""
         if not self.mendable:
             return
         part = self._open_locked(self._part)
@@ -115,7 +116,7 @@ class Results:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise SetupError(
-                f"another run is writing {self._path}; wait for it, or choose another --output"
+                f"another run is writing {self._path}", "wait for it, or choose another --output"
             ) from None
         return file
 
@@ -138,7 +139,7 @@ class Results:
             self.refused += status != 200 and not may_pass(status)
 
     def _statuses(self, file: IO[bytes], path: Path) -> Iterator[int]:
-        """Checks each result against its request, and at the end drops a result that was torn off."""
+        """Checks each result against its request, and drops a half-written last one."""
         file.seek(0)
         heads, whole = (self._requests.result_head(number) for number, _ in self._requests), 0
         for index, result in enumerate(file, 1):
@@ -148,8 +149,9 @@ class Results:
                 return
             if not (head and result.startswith(head) and (status := _status(result))):
                 raise SetupError(
-                    f"line {index} of {path} is not a result of {self._requests.name} as that is now, so nothing was "
-                    "sent or overwritten; restore the input, or choose another --output"
+                    f"line {index} of {path} is not a result of {self._requests.name} as that is "
+                    "now, so nothing was sent or overwritten",
+                    "restore the input, or choose another --output",
                 )
             whole += len(result)
             yield status
