@@ -24,15 +24,11 @@ def test_every_must_passes_and_every_should_but_response_extensions(tmp_path):
     print(run.stdout, run.stderr)
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["summary"]["verdict"] == "conformant"
-    assert (
-        {
-            result["id"]: result["status"]
-            for result in report["results"]
-            if result["status"] != "pass"
-        }
-        == {
-            "response.extensions": "fail",  # callers of the gateway read `_admission` and the shim's own extra fields
-            "auth.ignored-when-off": "skip",  # auth is never off
-            "errors.shape": "skip",  # the suite provokes no error but 401 and 422, which have rules of their own
-        }
-    )
+    statuses = {result["id"]: result["status"] for result in report["results"]}
+    assert {name: status for name, status in statuses.items() if status != "pass"} == {
+        # Callers of the gateway read `_admission` and the shim's own extra fields.
+        "response.extensions": "fail",
+        "auth.ignored-when-off": "skip",  # auth is never off
+        # The suite provokes no error but 401 and 422, which have rules of their own.
+        "errors.shape": "skip",
+    }

@@ -12,10 +12,10 @@ from rig import TOKEN, Rig
 
 from seatgate.app.routes import ROUTES
 
-# Not negative_data_rejection: the shim's renderer takes more shapes of question than the document promises.
+# Not negative_data_rejection: the gateway takes more shapes of question than the document promises.
 CHECKS = (
-    "status_code_conformance,content_type_conformance,response_headers_conformance,response_schema_conformance,"
-    "unsupported_method,allow_header_conformance,ignored_auth"
+    "status_code_conformance,content_type_conformance,response_headers_conformance,"
+    "response_schema_conformance,unsupported_method,allow_header_conformance,ignored_auth"
 )
 
 

@@ -1,4 +1,4 @@
-"""The official SDK, given only a base URL and a key. Run it on Python 3.14 too, where the SDK sends zstd."""
+"""The official SDK, given only a base URL and a key. On Python 3.14 it sends zstd."""
 
 import asyncio
 import re
@@ -92,7 +92,7 @@ def test_a_spent_quota_is_readable(rig, call):
 
 
 def test_one_retry_after_the_stated_wait_succeeds(rig, call):
-    """The quota frees a request in 3 s. The SDK's own backoff would have spent both retries within 1.5 s."""
+    """The quota frees a request in 3 s. The SDK's own backoff spends both retries in 1.5 s."""
     rig.services.quotas.spend("paced", "requests", 20, 20)
     call(rig.url, ask(), "token-of-paced")
     assert [line["status"] for line in rig.logged(2)] == [429, 200]

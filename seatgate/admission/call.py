@@ -1,4 +1,4 @@
-"""What admission hands to the backend. The queue takes only a `Call`, so nothing uncounted reaches the model."""
+"""What admission hands on. The queue takes only a `Call`, so nothing uncounted is ever sent."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -11,7 +11,8 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circ
 
 
 def to_json(value: object) -> bytes:
-    # Copied, because `encode` allots room for the worst case, and a queue of such leftovers fragments the heap.
+    # `encode` allots room for the worst case, and a queue of such blocks fragments the heap.
+    # The copy has the exact size.
     return bytes(memoryview(_encode(value).encode()))
 
 
@@ -27,18 +28,16 @@ class Overlong(Exception):
 
 
 class Size(NamedTuple):
-    """The tokens of one upstream call."""
+    """The tokens of one call."""
 
     largest: int  # its longest prompt
     total: int  # as the shim bills it: the common prefix once, plus each prompt's remainder
     shared: int  # that common prefix; 0 for one question
-    work: (
-        int  # its weight in the queue: unlike `total`, a question that is asked twice counts twice
-    )
+    work: int  # its weight in the queue: a question that is asked twice counts twice
 
 
 class Frame(NamedTuple):
-    """What the template puts around the state, up to the seam: the start of the first line after the state."""
+    """What the prompt template puts around the state, up to the start of the question's line."""
 
     before: str
     after: str
@@ -46,9 +45,10 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Prompts:
-    """A request's prompts. A prompt is the head and one tail; its ids are `head_ids` and then that tail's.
+    """A request's prompts, as text and as token ids.
 
-    While the request waits, its state is held once, in the form that the shim is sent.
+    A prompt is the head, which holds the state, followed by one question's tail. While the
+    request waits, its state is held once, in the form that the shim is sent.
     """
 
     frame: Frame
@@ -62,20 +62,21 @@ class Prompts:
 
     @cached_property
     def head_json(self) -> bytes:
-        """The head's ids, each followed by a comma: written once, then relayed twice for every question."""
-        return comma_separated(self.head_ids) + b"," if self.head_ids else b""
+        """The head's ids, each followed by a comma. Written once, and sent for every question."""
+        if not self.head_ids:
+            return b""
+        return comma_separated(self.head_ids) + b","
 
     @property
     def tail_bytes(self) -> int:
-        """What the questions take in memory. A single question's ids are mostly its state's, and are left out."""
-        return (
-            sum(len(tail) + 4 * len(ids) for tail, ids in self.tails.items())
-            if self.head_ids
-            else 0
-        )
+        """What the questions take in memory."""
+        if not self.head_ids:  # a single question's ids are mostly its state's
+            return 0
+        return sum(len(tail) + 4 * len(ids) for tail, ids in self.tails.items())
 
     @property
     def state_span(self) -> tuple[int, int]:
+        """Where the state starts and ends in the head."""
         return len(self.frame.before), len(self.head) - len(self.frame.after)
 
     def is_state(self, text: str) -> bool:
@@ -84,15 +85,21 @@ class Prompts:
 
     def tail_ids(self, prompt: str) -> Sequence[int] | None:
         """None unless `prompt` is one of ours, character for character."""
-        return self.tails.get(prompt[len(self.head) :]) if prompt.startswith(self.head) else None
+        if not prompt.startswith(self.head):
+            return None
+        return self.tails.get(prompt[len(self.head) :])
 
     def whole(self, tail: str) -> tuple[str, list[int]]:
+        """The text and the ids of the prompt that ends in `tail`."""
         return self.head + tail, [*self.head_ids, *self.tails[tail]]
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One admitted request to a shim. Its body is kept in two parts so that a request's calls share one state."""
+    """One admitted request to a shim.
+
+    Its body is kept in two parts, so that a request's calls share one copy of the state.
+    """
 
     state_json: bytes
     rest_json: bytes  # an object with the other fields

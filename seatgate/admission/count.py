@@ -1,10 +1,13 @@
 """Counting a request exactly, with the state tokenized once.
 
-All prompts of a request share a head (system text and state) and differ in a tail, which starts at the template's
-`question:` line. That seam is a token boundary, so a prompt's ids are the head's followed by its tail's. One text goes
-to /tokenize: one prompt whole, then every tail, joined by a single-token marker that no caller's text can hold. The
-whole prompt must end in its own tail's ids, which checks the seam and yields the head. Failing that, each prompt is
-tokenized whole: slow, never wrong.
+All prompts of a request share a head (the system text and the state) and differ in a tail, which
+starts at the template's `question:` line. That point, the seam, is a token boundary, so a
+prompt's ids are the head's followed by its tail's.
+
+One text goes to /tokenize: one prompt whole, then every tail. They are joined by a marker that is
+a single token and that no caller's text can hold. The whole prompt must end in its own tail's
+ids, which proves the seam and yields the head's ids. If it does not, each prompt is tokenized
+whole, which is slow but never wrong.
 """
 
 from array import array
@@ -12,16 +15,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from seatgate.admission.call import Overlong, Prompts, Size, Tokenize, to_json
+from seatgate.admission.call import Frame, Overlong, Prompts, Size, Tokenize, to_json
 from seatgate.admission.renderer import Renderer, Unrenderable
 from seatgate.errors import Place, invalid
 
 JOINER = "<|endoftext|>"
-MIN_TEXT_BYTES = (
-    500_000  # the most that one /tokenize call is sent: over three times the usual cap, as prose
-)
-BYTES_PER_CAP_TOKEN = 15
-EXACT_UP_TO_CAPS = 3
+# The most text in one /tokenize call: over three times the cap, as prose.
+MIN_BATCH_BYTES = 500_000
+BATCH_BYTES_PER_CAP_TOKEN = 15
+EXACT_UP_TO_CAPS = 3  # past this many times the cap, a lower bound is enough
 CUT_MARGIN = 256  # tokens near the end of a cut text may differ from the whole text's
 
 
@@ -32,9 +34,14 @@ class Count:
     prompts: Prompts | None = None
 
 
+class _NoSeam(Exception):
+    """The renderer or the tokenizer does not confirm the seam."""
+
+
 def common_length(first: Sequence[Any], second: Sequence[Any], limit: int) -> int:
-    """The length of the common prefix, up to `limit`. Bisects, so that the comparing is done on whole slices."""
-    low, high = 0, min(limit, len(second))
+    """The length of the common prefix, up to `limit`. Bisects, since slices compare fast."""
+    low = 0
+    high = min(limit, len(second))
     middle = high
     while low < high:
         if first[low:middle] == second[low:middle]:
@@ -45,26 +52,29 @@ def common_length(first: Sequence[Any], second: Sequence[Any], limit: int) -> in
     return low
 
 
-def measure(tails: Iterable[Sequence[Any]], head: int) -> Iterator[Size]:
-    """The size of a call so far, after each of its tails. It never shrinks, so each is a lower bound of the last."""
+def _running_sizes(tails: Iterable[Sequence[Any]], head: int) -> Iterator[Size]:
+    """The size of a call after each of its tails. Each is a lower bound of the last."""
     first: Sequence[Any] = ()
     longest = summed = common = 0
-    for index, tail in enumerate(tails):
-        if index == 0:
-            first, common = tail, len(tail)
-        else:
+    for earlier, tail in enumerate(tails):
+        if earlier:
             common = common_length(first, tail, common)
-        longest, summed = max(longest, len(tail)), summed + len(tail)
+        else:
+            first = tail
+            common = len(tail)
+        longest = max(longest, len(tail))
+        summed += len(tail)
         yield Size(
-            head + longest,
-            head + summed - index * common,
-            head + common if index else 0,
-            head + summed,
+            largest=head + longest,
+            total=head + summed - earlier * common,
+            shared=head + common if earlier else 0,
+            work=head + summed,
         )
 
 
-def _size(tails: list[Sequence[Any]], head: int) -> Size:
-    return [Size(0, 0, 0, 0), *measure(tails, head)][-1]
+def _size(tails: Iterable[Sequence[Any]], head: int = 0) -> Size:
+    sizes = list(_running_sizes(tails, head))
+    return sizes[-1] if sizes else Size(0, 0, 0, 0)
 
 
 class TokenCounter:
@@ -73,84 +83,108 @@ class TokenCounter:
     def __init__(
         self, renderer: Renderer, tokenize: Tokenize, cap: int, joiner_id: int | None
     ) -> None:
-        self._renderer, self._tokenize, self._cap, self._joiner_id = (
-            renderer,
-            tokenize,
-            cap,
-            joiner_id,
-        )
-        self._budget = max(MIN_TEXT_BYTES, BYTES_PER_CAP_TOKEN * cap)
+        self._renderer = renderer
+        self._tokenize = tokenize
+        self._cap = cap
+        self._joiner_id = joiner_id
+        self._batch_bytes = max(MIN_BATCH_BYTES, BATCH_BYTES_PER_CAP_TOKEN * cap)
 
     def count(
         self, state: str, calls: list[dict[str, Any]], place_of: Callable[[int, str], Place]
     ) -> Count:
-        tails: list[list[Any]] = [[] for _ in calls]
-        for index, questions in enumerate(calls):
-            for name, question in questions.items():
-                try:
-                    tails[index].append(self._renderer.tail(question))
-                except Unrenderable as problem:
-                    raise invalid(place_of(index, name), str(problem)) from None
+        tails_by_call = self._render_tails(calls, place_of)
+        first_question = next(iter(calls[0].values()))
         try:
-            return self._by_seam(state, next(iter(calls[0].values())), tails) or self._each_whole(
-                state, calls
-            )
+            try:
+                return self._by_seam(state, first_question, tails_by_call)
+            except _NoSeam:
+                return self._each_whole(state, calls)
         except Overlong as overlong:
             return Count([Size(overlong.at_least, overlong.at_least, 0, 0)], lower_bound=True)
 
-    def _by_seam(self, state: str, first_question: object, calls: list[list[Any]]) -> Count | None:
-        """None unless both the renderer, given the real state, and the tokenizer confirm the seam."""
+    def _render_tails(
+        self, calls: list[dict[str, Any]], place_of: Callable[[int, str], Place]
+    ) -> list[list[Any]]:
+        """Each question's tail, or None for one that has no seam."""
+        tails_by_call = []
+        for index, questions in enumerate(calls):
+            tails = []
+            for name, question in questions.items():
+                try:
+                    tails.append(self._renderer.tail(question))
+                except Unrenderable as problem:
+                    raise invalid(place_of(index, name), str(problem)) from None
+            tails_by_call.append(tails)
+        return tails_by_call
+
+    def _by_seam(self, state: str, first_question: object, calls: list[list[Any]]) -> Count:
         frame = self._renderer.frame
-        if frame is None or self._joiner_id is None or any(None in call for call in calls):
-            return None
+        if frame is None or self._joiner_id is None or any(None in tails for tails in calls):
+            raise _NoSeam
         head = frame.before + state + frame.after
+        # The tails were rendered around a stand-in, so check one against the real state.
         if self._renderer.prompt(state, first_question) != head + calls[0][0]:
-            return None
-        tails = sorted(dict.fromkeys(tail for call in calls for tail in call), key=len)
-        texts = [head + tails[0], *tails]
-        if len(calls) == len(calls[0]) == 1:  # one question needs no seam
-            only = array("I", self._alone(texts[0]))
-            return Count(
-                [_size([only], 0)], prompts=Prompts(frame, to_json(state), (), {tails[0]: only})
-            )
-        batches = self._batches(texts)
-        # Far past the cap, the exact figure is not worth the tokenizer's time. Much text alone does not show that, as
-        # it may be one rubric many times over; much text that the questions do not share does.
-        give_up_above = EXACT_UP_TO_CAPS * self._cap
-        if len(batches) > 1 and self._unshared_bytes(head, calls) > self._budget:
-            give_up_above = self._cap
-        counted: list[Sequence[int]] = []
+            raise _NoSeam
+        if len(calls) == 1 and len(calls[0]) == 1:
+            return self._one_question(frame, state, calls[0][0])
+        return self._many_questions(frame, state, calls, self._joiner_id)
+
+    def _one_question(self, frame: Frame, state: str, tail: str) -> Count:
+        """A lone prompt shares nothing, so its tail is given all of its ids."""
+        ids = array("I", self._tokenize_alone(frame.before + state + frame.after + tail))
+        return Count([_size([ids])], prompts=Prompts(frame, to_json(state), (), {tail: ids}))
+
+    def _many_questions(
+        self, frame: Frame, state: str, calls: list[list[str]], joiner_id: int
+    ) -> Count:
+        head = frame.before + state + frame.after
+        distinct_tails = sorted(dict.fromkeys(tail for tails in calls for tail in tails), key=len)
+        shortest = distinct_tails[0]
+        batches = self._batches([head + shortest, *distinct_tails])
+        give_up_above = self._give_up_above(head, calls, len(batches))
+        pieces: list[Sequence[int]] = []
         for batch in batches:
-            if (pieces := tokenize_together(batch, self._tokenize, self._joiner_id)) is None:
-                return None
-            counted += pieces
-            whole, ids = counted[0], dict(zip(tails, counted[1:], strict=False))
-            seam = len(whole) - len(ids.get(tails[0], ()))
-            if ids and (seam < 0 or whole[seam:] != ids[tails[0]]):
-                return None
-            sizes = [_size([ids[tail] for tail in call if tail in ids], seam) for call in calls]
-            at_least = sizes if ids else [_size([whole], 0)]
-            if len(ids) < len(tails) and any(size.total > give_up_above for size in at_least):
-                return Count(at_least, lower_bound=True)
-        return Count(sizes, prompts=Prompts(frame, to_json(state), whole[:seam], ids))
+            tokenized = tokenize_together(batch, self._tokenize, joiner_id)
+            if tokenized is None:
+                raise _NoSeam
+            pieces += tokenized
+            whole_prompt = pieces[0]
+            tail_ids = dict(zip(distinct_tails, pieces[1:], strict=False))
+            if tail_ids:
+                head_ids = _without_ending(whole_prompt, tail_ids[shortest])
+                sizes = _sizes_so_far(calls, tail_ids, len(head_ids))
+            else:
+                sizes = [_size([whole_prompt])]
+            unfinished = len(tail_ids) < len(distinct_tails)
+            if unfinished and any(size.total > give_up_above for size in sizes):
+                return Count(sizes, lower_bound=True)
+        return Count(sizes, prompts=Prompts(frame, to_json(state), head_ids, tail_ids))
+
+    def _give_up_above(self, head: str, calls: list[list[str]], batches: int) -> int:
+        """Far past the cap, the exact figure is not worth the tokenizer's time.
+
+        Much text alone does not show that, since it may be one rubric many times over. Much text
+        that the questions do not share does.
+        """
+        if batches > 1:
+            unshared_bytes = len(head.encode())
+            for tails in calls:
+                unshared_bytes += _size(tail.encode() for tail in tails).total
+            if unshared_bytes > self._batch_bytes:
+                return self._cap
+        return EXACT_UP_TO_CAPS * self._cap
 
     def _each_whole(self, state: str, calls: list[dict[str, Any]]) -> Count:
+        uncounted = sum(map(len, calls))
         sizes: list[Size] = []
         for questions in calls:
             prompts = (self._renderer.prompt(state, question) for question in questions.values())
-            for done, size in enumerate(measure(map(self._alone, prompts), 0), 1):
-                if size.total > EXACT_UP_TO_CAPS * self._cap and (
-                    done < len(questions) or len(sizes) + 1 < len(calls)
-                ):
+            for size in _running_sizes(map(self._tokenize_alone, prompts), head=0):
+                uncounted -= 1
+                if uncounted and size.total > EXACT_UP_TO_CAPS * self._cap:
                     return Count([*sizes, size], lower_bound=True)
             sizes.append(size)
         return Count(sizes)
-
-    @staticmethod
-    def _unshared_bytes(head: str, calls: list[list[Any]]) -> int:
-        return len(head.encode()) + sum(
-            _size([tail.encode() for tail in call], 0).total for call in calls
-        )
 
     def _batches(self, texts: list[str]) -> list[list[str]]:
         """Group texts into /tokenize calls. A huge one is screened before anything else is sent."""
@@ -160,24 +194,41 @@ class TokenCounter:
             size = self._screen(text) + len(JOINER)
             if size > room:
                 batches.append([])
-                room = self._budget
+                room = self._batch_bytes
             batches[-1].append(text)
             room -= size
         return batches
 
     def _screen(self, text: str) -> int:
-        """The text's size in bytes, unless a first part of it is already over the cap."""
-        data, part = text.encode(), self._budget
-        while part < len(data):
-            at_least = len(self._tokenize(data[:part].decode(errors="ignore"))) - CUT_MARGIN
+        """The text's size in bytes. Raises Overlong if a first part of it is over the cap."""
+        data = text.encode()
+        part_bytes = self._batch_bytes
+        while part_bytes < len(data):
+            part = data[:part_bytes].decode(errors="ignore")
+            at_least = len(self._tokenize(part)) - CUT_MARGIN
             if at_least > self._cap:
                 raise Overlong(at_least)
-            part *= 2
+            part_bytes *= 2
         return len(data)
 
-    def _alone(self, text: str) -> list[int]:
+    def _tokenize_alone(self, text: str) -> list[int]:
         self._screen(text)
         return self._tokenize(text)
+
+
+def _without_ending(prompt_ids: Sequence[int], tail_ids: Sequence[int]) -> Sequence[int]:
+    """The head's ids. A prompt that does not end in its tail's ids shows that there is no seam."""
+    seam = len(prompt_ids) - len(tail_ids)
+    if seam < 0 or prompt_ids[seam:] != tail_ids:
+        raise _NoSeam
+    return prompt_ids[:seam]
+
+
+def _sizes_so_far(
+    calls: list[list[str]], tail_ids: dict[str, Sequence[int]], head: int
+) -> list[Size]:
+    """Each call's size, from those of its tails that have been tokenized."""
+    return [_size([tail_ids[tail] for tail in tails if tail in tail_ids], head) for tails in calls]
 
 
 def tokenize_together(
@@ -190,10 +241,11 @@ def tokenize_together(
         if len(texts) == 1:
             raise
         half = len(texts) // 2
-        first, second = (
-            tokenize_together(part, tokenize, joiner_id) for part in (texts[:half], texts[half:])
-        )
-        return first and second and first + second
+        first = tokenize_together(texts[:half], tokenize, joiner_id)
+        second = tokenize_together(texts[half:], tokenize, joiner_id)
+        if first is None or second is None:
+            return None
+        return first + second
     ids.append(joiner_id)
     pieces: list[Sequence[int]] = []
     start = 0

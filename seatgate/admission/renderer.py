@@ -1,4 +1,4 @@
-"""The vendor's own renderer, loaded from the shim's file, so that we count the very prompts that the shim sends."""
+"""The vendor's own renderer, loaded from the shim's file, so that we count what the shim sends."""
 
 import hashlib
 import json
@@ -26,19 +26,19 @@ class Renderer:
         self._shim = _load(source, str(settings.shim_file))
         try:
             config = json.loads(config_text)
-            # Later shims find their neighbour files through `_config_dir`. Our environment is not the shim's.
+            # Later shims find their neighbour files through `_config_dir`.
             located = config | {"_config_dir": str(settings.serve_config.absolute().parent)}
-            self._contract = self._shim.Contract(located, env={})
+            self._contract = self._shim.Contract(located, env={})  # ours is not the shim's
             self.served_model: str = self._contract.model
             self._compact = self._contract.state_compact
             sample = self.prompt(_STAND_IN, {"type": "noul"})
         except (Exception, SystemExit) as error:
             raise SetupError(
-                f"the shim cannot use {settings.serve_config} ({_one_line(error)}); "
-                "point FRONT_SERVE_CONFIG at the file that the shim runs with, in the model's whole folder"
+                f"the shim cannot use {settings.serve_config} ({_one_line(error)})",
+                "point FRONT_SERVE_CONFIG at the file that the shim runs with, "
+                "in the model's whole folder",
             ) from None
-        before, found, rest = sample.partition(_STAND_IN)
-        self.frame = Frame(before, rest[: len(rest) - len(rest.lstrip("\n"))]) if found else None
+        self.frame = _frame_of(sample)
         self.file_date = time.strftime("%Y-%m-%d", time.gmtime(settings.shim_file.stat().st_mtime))
         model_source = settings.model_source or self.served_model
         self.fingerprint = hashlib.sha256(json.dumps([source, config]).encode()).hexdigest()
@@ -60,13 +60,24 @@ class Renderer:
         return text
 
     def tail(self, question: Any) -> str | None:
-        """A question's prompt from the seam on, or None if the template does not treat it as it treats the others."""
+        """A question's prompt from the seam on, or None if the template gives it no seam."""
         text = self.prompt(_STAND_IN, question)
-        if self.frame is None or not text.startswith(
-            head := self.frame.before + _STAND_IN + self.frame.after
-        ):
+        if self.frame is None:
             return None
-        return None if _STAND_IN in (tail := text[len(head) :]) else tail
+        head = self.frame.before + _STAND_IN + self.frame.after
+        tail = text[len(head) :]
+        if not text.startswith(head) or _STAND_IN in tail:
+            return None
+        return tail
+
+
+def _frame_of(sample: str) -> Frame | None:
+    """From a prompt whose state is the stand-in. The line breaks after it belong to the head."""
+    before, found, rest = sample.partition(_STAND_IN)
+    if not found:
+        return None
+    line_breaks = len(rest) - len(rest.lstrip("\n"))
+    return Frame(before, rest[:line_breaks])
 
 
 def _load(source: str, path: str) -> ModuleType:
@@ -77,11 +88,10 @@ def _load(source: str, path: str) -> ModuleType:
     try:
         exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
-        raise SetupError(
-            f"cannot load the shim file {path} ({_one_line(error)}); {remedy}"
-        ) from None
-    if missing := [name for name in _NAMES if not hasattr(module, name)]:
-        raise SetupError(f"the shim file {path} lacks {', '.join(missing)}; {remedy}")
+        raise SetupError(f"cannot load the shim file {path} ({_one_line(error)})", remedy) from None
+    missing = [name for name in _NAMES if not hasattr(module, name)]
+    if missing:
+        raise SetupError(f"the shim file {path} lacks {', '.join(missing)}", remedy)
     return module
 
 

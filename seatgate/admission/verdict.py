@@ -22,7 +22,7 @@ class Verdict:
         )
 
     def report(self) -> dict[str, Any]:
-        """The cap applies to each call, so the figures to compare with it are the highest of any call."""
+        """The cap applies to each call, so the figures beside it are the highest of any call."""
         sizes = self.count.sizes
         return {
             "max_prompt_tokens": max(size.largest for size in sizes),
@@ -36,14 +36,15 @@ class Verdict:
     def admit(
         self, state: str, calls: list[dict[str, Any]], forwarded: dict[str, Any]
     ) -> list[Call]:
-        """All of a request's calls, or none. The state goes as the text that was counted, leaving nothing to render."""
+        """All of a request's calls, or none. The state goes as the very text that was counted."""
         if not self.admitted:
             report = self.report()
+            at_least = "at least " if self.count.lower_bound else ""
             raise Refusal(
                 "max_tokens_exceeded",
-                f"admission: {'at least ' * self.count.lower_bound}{report['max_prompt_tokens']} max-prompt / "
-                f"{report['shim_accounted_total']} total tokens against the {self.cap}-token seat limit; "
-                "refused, not trimmed",
+                f"admission: {at_least}{report['max_prompt_tokens']} max-prompt / "
+                f"{report['shim_accounted_total']} total tokens "
+                f"against the {self.cap}-token seat limit; refused, not trimmed",
                 "shorten the state or ask fewer questions at once",
                 terse=True,
                 fields=report,
@@ -77,10 +78,13 @@ def reported_tokens(reply: dict[str, Any]) -> int | None:
 
 
 def verify(call: Call, reply: dict[str, Any]) -> None:
-    """Withhold an answer unless the shim's own account shows that the model read what we counted."""
-    effort, answers = reply.get("effort_used"), reply.get("answers")
-    effort = effort if isinstance(effort, dict) else {}
-    counted, reported = call.size.total, reported_tokens(reply)
+    """Withhold an answer unless the shim's account shows that the model read what we counted."""
+    answers = reply.get("answers")
+    effort = reply.get("effort_used")
+    if not isinstance(effort, dict):
+        effort = {}
+    counted = call.size.total
+    reported = reported_tokens(reply)
     if effort.get("state_selection") is not None:
         problem = "the shim cut the state (effort_used.state_selection)"
     elif reported is None:
@@ -95,6 +99,7 @@ def verify(call: Call, reply: dict[str, Any]) -> None:
         return
     raise Refusal(
         "answer_withheld",
-        f"answer withheld: {problem}; the operator should run `doctor`",
+        f"answer withheld: {problem}",
+        "the operator should run `doctor`",
         fields={"shim_accounted_total": counted, "reported_tokens": reported},
     )

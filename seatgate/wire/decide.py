@@ -1,25 +1,33 @@
-"""/decide and /decide/shared: decisions become `choice` questions, and the answers become positional results."""
+"""/decide and /decide/shared: decisions become `choice` questions, and answers become results."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from seatgate.errors import Place, Refusal
 from seatgate.wire.markers import refuse_markers
 from seatgate.wire.systemone import Json, ParsedRequest, read_state
 
 QUESTIONS_PER_CALL = 16
-MIN_OPTIONS, MAX_OPTIONS = 2, 16
+MIN_OPTIONS = 2
+MAX_OPTIONS = 16
 
-_Slot = tuple[
-    str, int, str, list[str]
-]  # a decision's id, its call, its field in that call, its option ids
+
+class _Slot(NamedTuple):
+    """Where a decision's answer will be found."""
+
+    decision_id: str
+    call: int
+    field: str  # its question's id in that call
+    option_ids: list[str]
 
 
 def route_for(body: Json) -> str:
     """The route that takes a body of this shape."""
-    if "questions" not in body and "decisions" in body:
+    if "questions" in body:
+        return "/v1/systemone"
+    if "decisions" in body:
         return "/decide/shared"
-    return "/decide" if "questions" not in body and "question" in body else "/v1/systemone"
+    return "/decide" if "question" in body else "/v1/systemone"
 
 
 def read_decide(body: Json) -> ParsedRequest:
@@ -64,7 +72,7 @@ def _split(decisions: list[Any], places: list[Place]) -> tuple[list[Json], list[
         alone = position == 0 and index == len(decisions) - 1
         field = "q" if alone else f"q{position + 1}"
         calls[call][field] = question
-        slots.append((decision["id"], call, field, list(question["criteria"])))
+        slots.append(_Slot(decision["id"], call, field, list(question["criteria"])))
     return calls, slots
 
 
@@ -82,10 +90,11 @@ def _question(decision: Any, index: int, place: Place) -> Json:
             "invalid_request", f"decision {index}: needs string id and question", place=place
         )
 
-    def refusal(field: str, problem: str) -> Refusal:
+    def refusal(field: str, problem: str, remedy: str = "") -> Refusal:
         return Refusal(
             "invalid_request",
             f"decision {decision['id'][:200]!r}: {problem}",
+            remedy,
             place=(*place, field),
         )
 
@@ -100,7 +109,8 @@ def _question(decision: Any, index: int, place: Place) -> Json:
     if decision.get("orderings") not in (None, "none"):
         raise refusal(
             "orderings",
-            "orderings must be 'none'; ask in each order and combine the answers yourself",
+            "orderings must be 'none'",
+            "ask in each order and combine the answers yourself",
         )
     refuse_markers(decision["question"], (*place, "question"))
     refuse_markers(options, (*place, "options"))
@@ -116,7 +126,7 @@ def _results(slots: list[_Slot], replies: list[Json], model: Json) -> list[Json]
             probabilities = [answer["probabilities"][option] for option in option_ids]
         except (KeyError, TypeError):
             raise Refusal(
-                "answer_withheld", f"the shim's answer to {field} lacks an option; run `doctor`"
+                "answer_withheld", f"the shim's answer to {field} lacks an option", "run `doctor`"
             ) from None
         results.append(
             {

@@ -21,37 +21,43 @@ def decode_body(raw: bytes, content_type: str = "") -> dict[str, Any]:
     if content_type.lower().startswith("multipart/"):
         raise invalid(
             (),
-            "multipart/form-data carries images, which cannot be counted; send JSON",
+            "multipart/form-data carries images, which cannot be counted",
+            "send JSON",
             reason="unsupported_input",
         )
-    too_deep = f"JSON may nest at most {MAX_DEPTH} deep; flatten it, or send the state as a string"
     try:
         body = json.loads(raw or b"null", object_pairs_hook=_without_repeats)
     except RecursionError:
-        raise invalid((), too_deep) from None
+        raise _too_deep() from None
     except ValueError as error:
         raise Refusal(
             "invalid_request", "body is not JSON", str(error), terse=True, place=()
         ) from None
     if not isinstance(body, dict):
         raise Refusal("invalid_request", "body must be a JSON object", place=())
-    if raw.count(b"{") + raw.count(b"[") > MAX_DEPTH and any(
-        depth > MAX_DEPTH for depth, _ in levels(body)
-    ):
-        raise invalid((), too_deep)
+    brackets = raw.count(b"{") + raw.count(b"[")
+    if brackets > MAX_DEPTH and any(depth > MAX_DEPTH for depth, _ in levels(body)):
+        raise _too_deep()
     try:
         _encode_strictly(body).encode()
     except UnicodeError:
         place = find(body, lambda value: holds_text(value, _SURROGATE)) or ()
-        raise invalid(place, "a lone surrogate is not text; send whole characters") from None
+        raise invalid(place, "a lone surrogate is not text", "send whole characters") from None
     except ValueError:
-        place = (
-            find(body, lambda value: isinstance(value, float) and not math.isfinite(value)) or ()
-        )
+        place = find(body, _is_not_finite) or ()
         raise invalid(
-            place, "a number must be finite and under 1e308, and not NaN; send null or a string"
+            place, "a number must be finite and under 1e308, and not NaN", "send null or a string"
         ) from None
     return body
+
+
+def _too_deep() -> Refusal:
+    problem = f"JSON may nest at most {MAX_DEPTH} deep"
+    return invalid((), problem, "flatten it, or send the state as a string")
+
+
+def _is_not_finite(value: object) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -60,14 +66,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(members) < len(pairs):
         repeated = Counter(name for name, _ in pairs).most_common(1)[0][0]
         raise invalid(
-            (), f"the name {repeated[:80]!r} stands twice in one object; give each member its own"
+            (), f"the name {repeated[:80]!r} stands twice in one object", "give each member its own"
         )
     return members
 
 
 def levels(root: object) -> Iterator[tuple[int, int]]:
     """For each level of nesting, its depth and how many values its objects and arrays hold."""
-    depth, values = 0, [root]
+    depth = 0
+    values = [root]
     while containers := [value for value in values if isinstance(value, (dict, list))]:
         values = [
             value
@@ -84,7 +91,8 @@ def find(value: object, matches: Callable[[Any], object]) -> Place | None:
         return ()
     if isinstance(value, (dict, list)):
         for step, child in value.items() if isinstance(value, dict) else enumerate(value):
-            if (rest := find(child, matches)) is not None:
+            rest = find(child, matches)
+            if rest is not None:
                 return (step, *rest)
     return None
 

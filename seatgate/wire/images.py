@@ -1,4 +1,4 @@
-"""Recognizing every form that a shim takes for an image. Nothing is fetched, and no image is decoded."""
+"""Recognizing every form that a shim takes for an image. Nothing is fetched or decoded."""
 
 import base64
 import re
@@ -18,7 +18,7 @@ _SIGNATURE = re.compile(rb"\x89PNG\r\n\x1a\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP
 
 
 def is_image(value: Any) -> bool:
-    """For one value inside a state. A plain link is text, and so is a part that holds only words."""
+    """For one value in a state. A plain link is text, and so is a part that holds only words."""
     if isinstance(value, str):
         match = _ENCODED.match(value)
         return match is not None and (

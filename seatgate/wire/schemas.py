@@ -1,4 +1,4 @@
-"""The JSON Schemas of requests and replies. Unknown members are ignored in a request and may appear in a reply."""
+"""JSON Schemas of requests and replies. Either may have members that are not listed here."""
 
 from seatgate.errors import REASONS
 from seatgate.wire.decide import MAX_OPTIONS, MIN_OPTIONS
@@ -51,7 +51,8 @@ def _requests() -> dict[str, Json]:
     decisions = _said(
         _list(ref("Decision"), minItems=1), "At most the max_decisions that /health gives."
     )
-    state, example_state = {"state": ref("State")}, {"state": "The checkout page returns an error."}
+    state = {"state": ref("State")}
+    example_state = {"state": "The checkout page returns an error."}
     example_options = [
         {"id": "web", "description": "the shop's pages"},
         {"id": "billing", "description": "money"},
@@ -78,7 +79,8 @@ def _requests() -> dict[str, Json]:
         },
         "Decision": _object(decision, orderings=orderings),
         "Question": {
-            "description": "No text in a question may hold a marker shaped <|name|>. The shim limits the options.",
+            "description": "No text in a question may hold a marker shaped <|name|>. "
+            "The shim limits the options.",
             "oneOf": [
                 _object(
                     {"criteria": _map(_CONTENT_OR_NULL, minProperties=1)},
@@ -104,7 +106,7 @@ def _requests() -> dict[str, Json]:
         "Questions": request(
             {"questions": _map(ref("Question"), minProperties=1, maxProperties=MAX_QUESTIONS)},
             {"questions": example_questions},
-            model=_said(TEXT, "Ignored: a seat serves one model."),
+            model=_said(TEXT, "Ignored: the gateway serves one model."),
             effort={"anyOf": [tier, _object({}, tier=tier)]},
             attention_mode={"type": ["string", "null"]},
         ),

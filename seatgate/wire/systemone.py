@@ -10,16 +10,14 @@ from seatgate.wire.images import IMAGE_FIELDS, is_image
 from seatgate.wire.markers import refuse_markers
 
 MAX_QUESTIONS = 1024
-MAX_INDENTATION = (
-    1_000_000  # structured instructions are rendered with each value indented by its depth
-)
+# Structured instructions are rendered with each value indented by its depth.
+MAX_INDENTATION = 1_000_000
 EFFORT_TIERS = ("fast", "balanced", "thorough")
 UNCOUNTABLE_FIELDS = (*IMAGE_FIELDS, "assets", "_parts", "kwargs")
 
 Json = dict[str, Any]
-Compose = Callable[
-    [list[Json], Json, float], Json
-]  # (the shim's replies, the model, seconds taken) -> our reply
+# (the shim's replies, the model, the seconds taken) -> our reply
+Compose = Callable[[list[Json], Json, float], Json]
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,8 @@ def read_systemone(body: Json) -> ParsedRequest:
     if len(questions) > MAX_QUESTIONS:
         raise invalid(
             ("questions",),
-            f"{len(questions)} is over the limit of {MAX_QUESTIONS}; split the request",
+            f"{len(questions)} is over the limit of {MAX_QUESTIONS}",
+            "split the request",
         )
     indentation = 0
     for name, question in questions.items():  # the renderer checks the rest
@@ -50,45 +49,54 @@ def read_systemone(body: Json) -> ParsedRequest:
                 ("questions", name), "must be an object with type, instructions and criteria"
             )
         if question.get("type") == "box":
-            problem = "a box question needs an image, which cannot be counted; ask a choice, noul or score"
-            raise invalid(("questions", name, "type"), problem, reason="unsupported_input")
+            problem = "a box question needs an image, which cannot be counted"
+            remedy = "ask a choice, noul or score"
+            raise invalid(("questions", name, "type"), problem, remedy, reason="unsupported_input")
         refuse_markers(question, ("questions", name))
-        if not isinstance(instructions := question.get("instructions", ""), str):
+        instructions = question.get("instructions", "")
+        if not isinstance(instructions, str):
             indentation += sum(depth * count for depth, count in levels(instructions))
     if indentation > MAX_INDENTATION:
-        problem = f"the depths of the JSON values in instructions add up to over {MAX_INDENTATION}; send strings"
-        raise invalid(("questions",), problem)
+        problem = f"the depths of the JSON values in instructions add up to over {MAX_INDENTATION}"
+        raise invalid(("questions",), problem, "send strings")
     return ParsedRequest(
         state,
         [questions],
         _forwarded(body),
         lambda _, name: ("questions", name),
-        lambda got, *_: got[0],
+        lambda replies, *_: replies[0],
     )
 
 
 def read_state(body: Json) -> object:
-    """The state, from a body that holds nothing that the model would read uncounted or that we would skip."""
+    """The state, once the body is known to hold nothing that would go uncounted or unread."""
     for name in UNCOUNTABLE_FIELDS:
-        if (value := body.get(name)) is not None and not (value == [] and name in IMAGE_FIELDS):
+        value = body.get(name)
+        no_images = value == [] and name in IMAGE_FIELDS
+        if value is not None and not no_images:
             raise invalid(
                 (name,),
-                "this seat reads only text that it can count; remove the field",
+                "the gateway takes only text that it can count",
+                "remove the field",
                 reason="unsupported_input",
             )
     if body.get("orderings") not in (None, "none"):
         raise invalid(
             ("orderings",),
-            "only 'none' is served; ask in each order and combine the answers yourself",
+            "only 'none' is served",
+            "ask in each order and combine the answers yourself",
         )
-    if (state := body.get("state")) is None:
+    state = body.get("state")
+    if state is None:
         raise invalid(
-            ("state",), "is missing or null; send the record as a string, object or array"
+            ("state",), "is missing or null", "send the record as a string, object or array"
         )
-    if (inner := find(state, is_image)) is not None:
+    inner = find(state, is_image)
+    if inner is not None:
         raise invalid(
             ("state", *inner),
-            "an image cannot be counted; remove or describe it",
+            "an image cannot be counted",
+            "remove or describe it",
             reason="unsupported_input",
         )
     return state
@@ -99,12 +107,11 @@ def _forwarded(body: Json) -> Json:
         name: body[name] for name in ("effort", "attention_mode") if body.get(name) is not None
     }
     effort = forwarded.get("effort", {})
-    if (effort.get("tier") if isinstance(effort, dict) else effort) not in (None, *EFFORT_TIERS):
+    tier = effort.get("tier") if isinstance(effort, dict) else effort
+    if tier not in (None, *EFFORT_TIERS):
         raise invalid(("effort",), f"must be one of {', '.join(EFFORT_TIERS)}")
     if effort and isinstance(effort, dict):
-        forwarded["effort"] = {
-            "tier": effort.get("tier")
-        }  # a later shim might read more of it, uncounted
+        forwarded["effort"] = {"tier": tier}  # a later shim might read more of it, uncounted
     if not isinstance(forwarded.get("attention_mode", ""), str):
         raise invalid(("attention_mode",), "must be the name of a mode")
     return forwarded
