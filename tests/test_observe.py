@@ -2,10 +2,12 @@
 
 import os
 import re
+import threading
 from collections import Counter
+from contextlib import suppress
 
 import pytest
-from rig import ASK, TOKEN, decisions, eventually, questions
+from rig import ASK, PATIENCE, TOKEN, decisions, eventually, questions
 
 from seatgate.observe import aggregates, log
 from seatgate.observe.aggregates import Aggregates
@@ -56,11 +58,9 @@ def test_a_request_is_one_line_that_matches_its_reply(rig):
 
 def test_a_phase_that_never_happened_is_null(rigs):
     rig = rigs(cap=10)
-    (
-        rig.post(ASK, {}),
-        rig.post(ASK, {"state": "x", "questions": {"q": {"type": "?"}}}),
-        rig.post(ASK, questions()),
-    )
+    rig.post(ASK, {})
+    rig.post(ASK, {"state": "x", "questions": {"q": {"type": "?"}}})
+    rig.post(ASK, questions())
     happened = [
         [line[f"{phase}_ms"] is not None for phase in ("count", "queue", "model")]
         for line in rig.logged(3)
@@ -83,11 +83,9 @@ def test_the_log_stats_and_metrics_agree_and_hold_no_callers_text(rigs):
         rig.post(ASK, questions(2, f"confidential {index}"), key="a")
     rig.post(ASK, questions(1, "confidential " * 300))
     rig.post(ASK, {"state": "x", "questions": {"confidential": {"type": "confidential"}}})
-    (
-        rig.post("/confidential?confidential", {}),
-        rig.post(ASK, {}, key="confidential"),
-        rig.request("CONFIDENTIAL", ASK),
-    )
+    rig.post("/confidential?confidential", {})
+    rig.post(ASK, {}, key="confidential")
+    rig.request("CONFIDENTIAL", ASK)
     rig.shim.script(ASK, edit=lambda reply: reply | {"usage": {"input_tokens": 1}})
     rig.post(ASK, questions())
     rig.shim.script(ASK, status=422, body={"detail": "confidential"})
@@ -168,13 +166,13 @@ def test_gauges_rise_and_return_to_rest(rigs):
 
 
 def test_means_and_rates_divide_by_what_they_cover():
-    tally = RequestStats(100)
-    assert set(tally.summary(5)["latency_ms"].values()) == {None}
+    stats = RequestStats(100)
+    assert set(stats.summary(5)["latency_ms"].values()) == {None}
     for ms in range(1, 101):
-        tally.add("finished", None, ms, 10, uptime=3.5)
-    tally.add("refused", "token_quota", 9999, 0, uptime=4)
-    tally.add("finished", None, None, 0, uptime=4)
-    early = tally.summary(10)
+        stats.add("finished", None, ms, 10, uptime=3.5)
+    stats.add("refused", "token_quota", 9999, 0, uptime=4)
+    stats.add("finished", None, None, 0, uptime=4)
+    early = stats.summary(10)
     assert early["latency_ms"] == {
         "last": 100,
         "mean": 50.5,
@@ -184,7 +182,7 @@ def test_means_and_rates_divide_by_what_they_cover():
         "p99": 99,
     }
     assert (early["requests_per_second"], early["tokens_per_second"]) == (10.2, 100)
-    assert [tally.summary(uptime)["requests_per_second"] for uptime in (64.5, 65)] == [
+    assert [stats.summary(uptime)["requests_per_second"] for uptime in (64.5, 65)] == [
         round(2 / 60.5, 3),
         0,
     ]
@@ -216,11 +214,11 @@ def test_windows_keep_their_true_length_and_leave_gaps_missing():
     assert (len(windows.latest(10**6)), windows.latest(0)) == (900, [])
 
 
-def test_the_ledger_is_bounded_and_forgets_old_slow_requests(monkeypatch):
+def test_the_totals_are_bounded_and_forget_old_slow_requests(monkeypatch):
     monkeypatch.setattr(aggregates, "MAX_KEYS", 10)
-    book = Aggregates()
+    totals = Aggregates()
     for second in range(3000):
-        book.add(
+        totals.add(
             Record(
                 str(second),
                 key=f"k{second}",
@@ -230,26 +228,45 @@ def test_the_ledger_is_bounded_and_forgets_old_slow_requests(monkeypatch):
             ),
             second,
         )
-    assert (len(book.keys), len(book.refusals), len(book.slowest(2999))) == (10, 20, 20)
-    assert (book.slowest(2999)[0].id, book.slowest(9999)) == ("2100", [])
+    assert (len(totals.keys), len(totals.refusals), len(totals.slowest(2999))) == (10, 20, 20)
+    assert (totals.slowest(2999)[0].id, totals.slowest(9999)) == ("2100", [])
 
 
 def test_a_flood_of_one_refusal_hides_no_other():
-    book = Aggregates()
+    totals = Aggregates()
     for index, why in enumerate(["answer_withheld", *["token_quota"] * 99]):
-        book.add(Record(str(index), key="a", outcome="refused", reason=why), 0)
-    assert [record.id for record in book.refusals] == ["0", "95", "96", "97", "98", "99"]
+        totals.add(Record(str(index), key="a", outcome="refused", reason=why), 0)
+    assert [record.id for record in totals.refusals] == ["0", "95", "96", "97", "98", "99"]
+
+
+def full_pipe():
+    """A pipe on which the next write blocks."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    with suppress(BlockingIOError):
+        while True:
+            os.write(writer, b"x" * 4096)
+    os.set_blocking(writer, True)
+    return reader, writer
 
 
 def test_a_stalled_reader_costs_log_lines_and_never_blocks(monkeypatch):
     monkeypatch.setattr(log, "MAX_PENDING", 100)
-    reader, writer = os.pipe()
-    (stalled := Log(writer)).start()
-    fields, added = {"time": 0, "padding": "x" * 4000}, 0
-    while added < 5000 or not stalled.dropped:  # far more than a pipe holds
-        stalled.add("info", "request", fields)
-        added += 1
+    reader, writer = full_pipe()
+    stalled = Log(writer)
+    stalled.start()
+
+    def add_lines():
+        for _ in range(1000):
+            stalled.notify("info", "news", {})
+
+    # On a thread, so that a log that does block fails this test instead of hanging it.
+    adding = threading.Thread(target=add_lines, daemon=True)
+    adding.start()
+    adding.join(PATIENCE)
+    assert not adding.is_alive()
+    assert stalled.dropped >= 800  # 100 lines wait, and the writer is stuck with at most 100
     os.close(reader)
-    stalled.close()
+    stalled.close(PATIENCE)
     os.close(writer)
-    assert stalled.dropped > added - 300
+    assert stalled.dropped == 1000

@@ -60,7 +60,10 @@ def test_a_zip_gives_the_same_page_whatever_its_line_ends(tmp_path, newline):
     for path in (copy / "observe/ui").iterdir():
         path.write_bytes(newline.join(path.read_bytes().splitlines()) + newline)
     archive = shutil.make_archive(tmp_path / "seatgate", "zip", copy.parent)
-    code = f"import sys; sys.path.insert(0, {archive!r}); from seatgate.observe import page; print(ascii(page.load()))"
+    code = (
+        f"import sys; sys.path.insert(0, {archive!r}); "
+        "from seatgate.observe import page; print(ascii(page.load()))"
+    )
     printed = subprocess.check_output(
         [sys.executable, "-I", "-S", "-c", code], text=True, timeout=60
     )

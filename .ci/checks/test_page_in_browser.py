@@ -1,4 +1,4 @@
-"""The operator's page in headless Chromium. Needs `playwright` from PyPI, and `chromium` on PATH."""
+"""The operator's page in headless Chromium. Needs `playwright`, and `chromium` on PATH."""
 
 import re
 import shutil
@@ -29,7 +29,7 @@ def rig(request, tmp_path):
 
 @pytest.fixture
 def page(browser, rig):
-    """Fails any test in which the page breaks its policy, logs an error or calls anything but the gateway."""
+    """Fails a test in which the page breaks its policy, logs an error or calls another host."""
     page, problems, requested = browser.new_page(), [], []
     page.clock.install()
     page.add_init_script(

@@ -1,4 +1,4 @@
-"""The shipped scrape config, alerts, dashboard and scaling queries, against a real Prometheus and the demo.
+"""The shipped scrape config, alerts, dashboard and scaling queries, in Prometheus, on the demo.
 
 Needs prometheus, promtool and PyYAML.
 """
@@ -63,7 +63,7 @@ def running(command, log, **options):
 
 
 def write_config(folder, targets, token):
-    """The shipped files, with the demo's addresses, faster scrapes and the label that a PodMonitor adds."""
+    """The shipped files, with the demo's addresses, faster scrapes and a PodMonitor's label."""
     shutil.copytree(CONFIGS / "prometheus", folder)
     config = yaml.safe_load((folder / "prometheus.yml").read_text())
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
@@ -142,7 +142,7 @@ def test_every_alert_has_a_remedy_and_a_rule_test():
 
 def test_the_scaling_signals_rise_and_fall_with_the_load(live):
     def wait_for(state, condition):
-        """`condition` takes the number of pods that the queue signal asks for, and the cache signal."""
+        """`condition` takes the pods that the queue signal asks for, and the cache signal."""
         deadline = time.monotonic() + 2 * CYCLE_SECONDS
         while True:
             [queue], [cache] = (live.values(TRIGGERS[name]["query"]) for name in ("queue", "cache"))
@@ -162,6 +162,6 @@ def test_every_query_returns_data(live, name):
     eventually(lambda: live.values(QUERIES[name]))
 
 
-def test_a_healthy_seat_under_load_fires_no_alert(live):
+def test_a_healthy_gateway_under_load_fires_no_alert(live):
     assert live.values("count_over_time(ALERTS{alertstate='firing'}[5m])") == []
     assert live.values("ALERTS{alertname!='SeatgateQueueSustained'}") == []

@@ -55,5 +55,5 @@ class Log:
 
 def _line(level: str, event: str, fields: dict[str, Any]) -> str:
     seconds, millis = divmod(int(fields["time"] * 1000), 1000)
-    stamp = f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{millis:03}Z"
+    stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{millis:03}Z"
     return _encode({"event": event, "level": level, **fields, "time": stamp}) + "\n"

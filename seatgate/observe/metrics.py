@@ -1,7 +1,10 @@
-"""The Prometheus text format. Label values come from the operator's names and from closed sets, never from callers."""
+"""/metrics, in the Prometheus text format.
+
+Label values come from the operator's names and from closed sets, never from callers.
+"""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -13,141 +16,136 @@ from seatgate.observe.request_stats import BUCKETS, Histogram
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 NONE = "(none)"  # no valid key, or no known route; no key or route can have this name
 
-_Samples = Iterable[tuple[dict[str, str], float]]
+_Labels = dict[str, str]
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+_BUCKET_LABELS = [*(str(float(bound)) for bound in BUCKETS), "+Inf"]
 
 
-def exposition(ledger: Aggregates, live: dict[str, Any]) -> str:
-    lines = []
-    for name, about, samples in _counters_and_gauges(ledger, live):
-        lines += _header(name, about, "counter" if name.endswith("_total") else "gauge")
-        for labels, value in [({}, samples)] if isinstance(samples, (int, float)) else samples:
-            lines.append(_sample(name, labels, value))
-    lines += _header(
-        "request_duration_seconds", "Time from head to reply, for finished requests.", "histogram"
-    )
-    lines += _histogram("request_duration_seconds", {}, ledger.duration)
-    lines += _header(
-        "phase_duration_seconds", "Time spent counting, queued and in the model.", "histogram"
-    )
-    for phase, histogram in ledger.phases.items():
-        lines += _histogram("phase_duration_seconds", {"phase": phase}, histogram)
-    return "\n".join(lines) + "\n"
+class _Text:
+    """The lines of one reply. A metric whose name ends in `_total` is a counter."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def single(self, name: str, about: str, value: float) -> None:
+        self.labelled(name, about, [({}, value)])
+
+    def by(self, label: str, name: str, about: str, values: Mapping[str, float | None]) -> None:
+        """One sample for each value of `label`. A missing value has no sample."""
+        samples = [({label: text}, value) for text, value in values.items() if value is not None]
+        self.labelled(name, about, samples)
+
+    def labelled(self, name: str, about: str, samples: Iterable[tuple[_Labels, float]]) -> None:
+        kind = "counter" if name.endswith("_total") else "gauge"
+        self._header(name, about, kind)
+        for labels, value in samples:
+            self._sample(name, labels, value)
+
+    def histograms(self, name: str, about: str, each: Iterable[tuple[_Labels, Histogram]]) -> None:
+        self._header(name, about, "histogram")
+        for labels, histogram in each:
+            for bound, count in zip(_BUCKET_LABELS, accumulate(histogram.counts), strict=True):
+                self._sample(f"{name}_bucket", labels | {"le": bound}, count)
+            self._sample(f"{name}_sum", labels, histogram.sum)
+            self._sample(f"{name}_count", labels, sum(histogram.counts))
+
+    def _header(self, name: str, about: str, kind: str) -> None:
+        self.lines.append(f"# HELP seatgate_{name} {about}")
+        self.lines.append(f"# TYPE seatgate_{name} {kind}")
+
+    def _sample(self, name: str, labels: _Labels, value: float) -> None:
+        if isinstance(value, bool):
+            value = int(value)
+        if labels:
+            pairs = [f'{label}="{text.translate(_ESCAPES)}"' for label, text in labels.items()]
+            name += "{" + ",".join(pairs) + "}"
+        self.lines.append(f"seatgate_{name} {value}")
 
 
-def _counters_and_gauges(
-    ledger: Aggregates, live: dict[str, Any]
-) -> list[tuple[str, str, float | _Samples]]:
-    def by_replica(gauge: str) -> _Samples:
-        return [
-            ({"replica": name}, each[gauge])
-            for name, each in live["replicas"].items()
-            if each[gauge] is not None
-        ]
+def exposition(totals: Aggregates, live: dict[str, Any]) -> str:
+    text = _Text()
+    for write in _process, _traffic, _time, _waiting, _replicas, _soundness:
+        write(text, totals, live)
+    return "\n".join(text.lines) + "\n"
 
-    def by_key(values: dict[str, int]) -> _Samples:
-        return [({"key": name}, values.get(name, 0)) for name in {*live["keys"], *values}]
 
-    model = live["model"]
-    build = {"version": __version__, "python": sys.version.split()[0], "model": model["source"]}
-    requests = [
-        ({"key": key or NONE, "route": route or NONE, "outcome": outcome}, count)
-        for key, figures in ledger.keys.items()
-        for (route, outcome), count in figures.requests.items()
-    ]
-    # Every reason is there from the start: `increase()` misses a series that is born at 1.
+def _process(text: _Text, totals: Aggregates, live: dict[str, Any]) -> None:
+    build = {
+        "version": __version__,
+        "python": sys.version.split()[0],
+        "model": live["model"]["source"],
+        "revision": live["model"]["revision"],
+    }
+    text.labelled("build_info", "Always 1; the labels say what runs.", [(build, 1)])
+    text.single("start_time_seconds", "When the gateway started, as Unix time.", live["start_time"])
+    text.single("cap_tokens", "The cap in force.", live["cap_tokens"])
+
+
+def _traffic(text: _Text, totals: Aggregates, live: dict[str, Any]) -> None:
+    requests = []
+    for key, figures in totals.keys.items():
+        for (route, outcome), count in figures.requests.items():
+            labels = {"key": key or NONE, "route": route or NONE, "outcome": outcome}
+            requests.append((labels, count))
+    text.labelled("requests_total", "Requests that ended.", requests)
+
+    # Every reason and key is there from the start: `increase()` misses a series that is born at 1.
     reasons = [
-        ({"outcome": outcome, "reason": why}, ledger.reasons[why])
-        for why, (_, outcome) in REASONS.items()
+        ({"outcome": outcome, "reason": reason}, totals.reasons[reason])
+        for reason, (_, outcome) in REASONS.items()
     ]
-    tokens = {key: figures.tally.tokens for key, figures in ledger.keys.items() if key}
-    health = [({"replica": name}, not each["trouble"]) for name, each in live["replicas"].items()]
-    return [
-        (
-            "build_info",
-            "Always 1; the labels say what runs.",
-            [(build | {"revision": model["revision"]}, 1)],
-        ),
-        ("start_time_seconds", "When the gateway started, as Unix time.", live["start_time"]),
-        ("requests_total", "Requests that ended.", requests),
-        ("unanswered_requests_total", "Requests that ended without an answer, by reason.", reasons),
-        (
-            "withheld_answers_total",
-            "Answers withheld after verification.",
-            ledger.reasons["answer_withheld"],
-        ),
-        ("tokens_total", "Input tokens of answered requests.", by_key(tokens)),
-        (
-            "joined_calls_total",
-            "Calls that shared an identical call in flight.",
-            ledger.joined_calls,
-        ),
-        (
-            "requests_in_flight",
-            "Requests that the gateway holds, in any phase.",
-            by_key(live["requests_by_key"]),
-        ),
-        ("queued_requests", "Calls to the model that wait for a replica.", live["queued"]),
-        ("queued_tokens", "Tokens of the calls that wait for a replica.", live["queued_tokens"]),
-        (
-            "tokenizer_waiting_requests",
-            "Requests that wait to be counted.",
-            live["waiting_to_count"],
-        ),
-        (
-            "buffered_bytes",
-            "Bytes of the request bodies that the gateway holds.",
-            live["buffered_bytes"],
-        ),
-        ("cap_tokens", "The cap in force.", live["cap_tokens"]),
-        ("replica_healthy", "1 while the replica is in service.", health),
-        ("replica_calls_in_flight", "Calls that the replica is working on.", by_replica("calls")),
-        ("replica_max_calls", "The most calls that one replica is given.", live["max_calls"]),
-        (
-            "replica_tokens_in_flight",
-            "Tokens of the calls that the replica is working on.",
-            by_replica("tokens"),
-        ),
-        (
-            "replica_busy_seconds_total",
-            "Time with at least one call in flight.",
-            by_replica("busy_seconds"),
-        ),
-        (
-            "relay_reused_total",
-            "Requests of the shim that the relay spared tokenizing.",
-            by_replica("relay_reused"),
-        ),
-        (
-            "audit_checks_total",
-            "Texts tokenized whole to check reused ids.",
-            live["audit"]["checked"],
-        ),
-        ("audit_trusted", "0 once a check of reused ids has failed.", live["audit"]["trusted"]),
-        ("key_file_ok", "0 while the key file or the token file is broken.", live["key_file_ok"]),
-        (
-            "dropped_log_lines_total",
-            "Log lines lost to a stalled or closed reader.",
-            live["dropped_log_lines"],
-        ),
-    ]
+    about = "Requests that ended without an answer, by reason."
+    text.labelled("unanswered_requests_total", about, reasons)
+    zeros = dict.fromkeys(live["keys"], 0)
+    tokens = {key: figures.stats.tokens for key, figures in totals.keys.items() if key}
+    text.by("key", "tokens_total", "Input tokens of answered requests.", zeros | tokens)
+    about = "Requests that the gateway holds, in any phase."
+    text.by("key", "requests_in_flight", about, zeros | live["requests_by_key"])
+    about = "Calls that shared an identical call in flight."
+    text.single("joined_calls_total", about, totals.joined_calls)
 
 
-def _header(name: str, about: str, kind: str) -> list[str]:
-    return [f"# HELP seatgate_{name} {about}", f"# TYPE seatgate_{name} {kind}"]
+def _time(text: _Text, totals: Aggregates, live: dict[str, Any]) -> None:
+    about = "Time from head to reply, for finished requests."
+    text.histograms("request_duration_seconds", about, [({}, totals.duration)])
+    phases = [({"phase": phase}, histogram) for phase, histogram in totals.phases.items()]
+    about = "Time spent counting, queued and in the model."
+    text.histograms("phase_duration_seconds", about, phases)
 
 
-def _sample(name: str, labels: dict[str, str], value: float) -> str:
-    pairs = ",".join([f'{label}="{text.translate(_ESCAPES)}"' for label, text in labels.items()])
-    return f"seatgate_{name}{f'{{{pairs}}}' if pairs else ''} {value + 0}"
+def _waiting(text: _Text, totals: Aggregates, live: dict[str, Any]) -> None:
+    text.single("queued_requests", "Calls to the model that wait for a replica.", live["queued"])
+    about = "Tokens of the calls that wait for a replica."
+    text.single("queued_tokens", about, live["queued_tokens"])
+    about = "Requests that wait to be counted."
+    text.single("tokenizer_waiting_requests", about, live["waiting_to_count"])
+    about = "Bytes of the request bodies that the gateway holds."
+    text.single("buffered_bytes", about, live["buffered_bytes"])
 
 
-def _histogram(name: str, labels: dict[str, str], histogram: Histogram) -> Iterator[str]:
-    for bound, count in zip(
-        (*(str(float(bound)) for bound in BUCKETS), "+Inf"),
-        accumulate(histogram.counts),
-        strict=True,
+def _replicas(text: _Text, totals: Aggregates, live: dict[str, Any]) -> None:
+    replicas = live["replicas"]
+    healthy = {name: not replica["trouble"] for name, replica in replicas.items()}
+    text.by("replica", "replica_healthy", "1 while the replica is in service.", healthy)
+    text.single("replica_max_calls", "The most calls that one replica is given.", live["max_calls"])
+    for field, metric, about in (
+        ("calls", "replica_calls_in_flight", "Calls that the replica is working on."),
+        ("tokens", "replica_tokens_in_flight", "Tokens of the calls that it is working on."),
+        ("busy_seconds", "replica_busy_seconds_total", "Time with at least one call in flight."),
+        ("relay_reused", "relay_reused_total", "Requests that the relay spared tokenizing."),
     ):
-        yield _sample(f"{name}_bucket", labels | {"le": bound}, count)
-    yield _sample(f"{name}_sum", labels, histogram.sum)
-    yield _sample(f"{name}_count", labels, sum(histogram.counts))
+        values = {name: replica[field] for name, replica in replicas.items()}
+        text.by("replica", metric, about, values)
+
+
+def _soundness(text: _Text, totals: Aggregates, live: dict[str, Any]) -> None:
+    about = "Answers withheld after verification."
+    text.single("withheld_answers_total", about, totals.reasons["answer_withheld"])
+    about = "Texts tokenized whole to check reused ids."
+    text.single("audit_checks_total", about, live["audit"]["checked"])
+    about = "0 once a check of reused ids has failed."
+    text.single("audit_trusted", about, live["audit"]["trusted"])
+    about = "0 while the key file or the token file is broken."
+    text.single("key_file_ok", about, live["key_file_ok"])
+    about = "Log lines lost to a stalled or closed reader."
+    text.single("dropped_log_lines_total", about, live["dropped_log_lines"])

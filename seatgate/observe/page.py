@@ -1,4 +1,4 @@
-"""The operator's page: the files in ui/ as one document, whose policy lets nothing else run or load."""
+"""The operator's page: the files in ui/ as one document, in which nothing else may run or load."""
 
 import base64
 import hashlib
@@ -22,7 +22,8 @@ _SCRIPTS = (
 @cache
 def load() -> tuple[bytes, dict[str, str]]:
     """The page and the headers to send with it."""
-    style, script = _read(*_STYLES), _read(*_SCRIPTS)
+    style = _read(*_STYLES)
+    script = _read(*_SCRIPTS)
     html = _read("index.html").replace("<!-- style -->", f"<style>{style}</style>")
     html = html.replace("<!-- script -->", f'<script type="module">{script}</script>')
     policy = (
@@ -30,7 +31,8 @@ def load() -> tuple[bytes, dict[str, str]]:
         f"script-src {_hash_source(script)}",
         f"style-src {_hash_source(style)}",
         "connect-src 'self'",
-        "img-src data:",  # the icon; without one, browsers ask for /favicon.ico and show up among the refusals
+        # For the icon. Without one, browsers ask for /favicon.ico and show up among the refusals.
+        "img-src data:",
         "base-uri 'none'",
         "form-action 'none'",
         "frame-ancestors 'none'",
@@ -45,10 +47,10 @@ def load() -> tuple[bytes, dict[str, str]]:
 
 
 def _read(*names: str) -> str:
-    return "\n".join(
-        files("seatgate.observe.ui").joinpath(name).read_text(encoding="utf-8") for name in names
-    )
+    folder = files("seatgate.observe.ui")
+    return "\n".join(folder.joinpath(name).read_text(encoding="utf-8") for name in names)
 
 
 def _hash_source(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+    digest = hashlib.sha256(text.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"

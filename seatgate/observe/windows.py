@@ -1,4 +1,4 @@
-"""The last 15 minutes, a second at a time. The caller rolls them by the clock, also when nothing happens."""
+"""The last 15 minutes, a second at a time. A timer rolls the windows, also when nothing happens."""
 
 from collections import Counter, deque
 from itertools import islice
@@ -27,41 +27,42 @@ class Windows:
             self._latencies.append(ms)
 
     def roll(self, snapshot: dict[str, Any], now: float) -> None:
-        """Close the open window at `snapshot`. A late roll makes one longer window; none is invented."""
-        opening, self._opening = self._opening, snapshot
+        """Close the open window at `snapshot`. A late roll makes one longer window."""
+        opening = self._opening
+        self._opening = snapshot
         if opening is None:
             return
-        seconds, ordered = snapshot["clock"] - opening["clock"], sorted(self._latencies)
-
-        def use(before: dict[str, Any], after: dict[str, Any]) -> dict[str, float]:
-            busy = after["busy_seconds"] - before["busy_seconds"]
-            return {
-                "busy_seconds": round(busy, 4),
-                "idle_seconds": round(max(0.0, seconds - busy), 4),
-            }
-
-        replicas = {
-            name: use(opening["replicas"][name], replica)
-            | {
+        seconds = snapshot["clock"] - opening["clock"]
+        replicas = {}
+        for name, replica in snapshot["replicas"].items():
+            replicas[name] = {
+                **_busy_and_idle(opening["replicas"][name], replica, seconds),
                 "peak_in_flight": replica["peak_calls"],
                 "peak_queue": None if replica["trouble"] else snapshot["peak_queue"],
             }
-            for name, replica in snapshot["replicas"].items()
+        latencies = sorted(self._latencies)
+        window = {
+            "end": round(now, 3),
+            "seconds": round(seconds, 4),
+            **_busy_and_idle(opening, snapshot, seconds),
+            "outcomes": dict(self._outcomes),
+            "tokens": self._tokens,
+            "p50_ms": percentile(latencies, 50),
+            "p95_ms": percentile(latencies, 95),
+            "peak_queue": snapshot["peak_queue"],
+            "replicas": replicas,
         }
-        self._closed.append(
-            {
-                "end": round(now, 3),
-                "seconds": round(seconds, 4),
-                **use(opening, snapshot),
-                "outcomes": dict(self._outcomes),
-                "tokens": self._tokens,
-                "p50_ms": percentile(ordered, 50),
-                "p95_ms": percentile(ordered, 95),
-                "peak_queue": snapshot["peak_queue"],
-                "replicas": replicas,
-            }
-        )
+        self._closed.append(window)
         self._reset()
 
     def latest(self, count: int) -> list[dict[str, Any]]:
-        return list(islice(self._closed, max(0, len(self._closed) - count), None))
+        skipped = max(0, len(self._closed) - count)
+        return list(islice(self._closed, skipped, None))
+
+
+def _busy_and_idle(
+    before: dict[str, Any], after: dict[str, Any], seconds: float
+) -> dict[str, float]:
+    busy = after["busy_seconds"] - before["busy_seconds"]
+    idle = max(0.0, seconds - busy)
+    return {"busy_seconds": round(busy, 4), "idle_seconds": round(idle, 4)}
