@@ -182,11 +182,14 @@ class Rig:
     def stats(self):
         return self.get("/stats").json()
 
+    def snapshot(self):
+        return self.services.reports.snapshot()
+
     def wait_queued(self, count):
-        eventually(lambda: self.services.snapshot()["queued"] == count)
+        eventually(lambda: self.snapshot()["queued"] == count)
 
     def wait_held(self, count):
-        eventually(lambda: sum(self.services.snapshot()["requests_by_key"].values()) == count)
+        eventually(lambda: sum(self.snapshot()["requests_by_key"].values()) == count)
 
     def log_text(self):
         return (self.folder / "log").read_text()

@@ -270,7 +270,7 @@ def test_each_command_has_help(command):
 
 
 def test_the_death_of_a_background_thread_ends_the_process_with_a_failure(tmp_path):
-    program = "from seatgate.app.services import Services; del Services.reload_keys; from seatgate.cli.main import main; exit(main([]))"
+    program = "from seatgate.access.quota import Quotas; from seatgate.observe.observer import Observer; Observer.roll_window = lambda self, once=iter([1]): next(once); from seatgate.cli.main import main; exit(main([]))"
     with (
         stub_seat() as (_, settings),
         Process(

@@ -119,7 +119,7 @@ def test_a_failed_call_cancels_its_unsent_siblings(rigs):
     rig.shim.script(ASK, status=502, body={})
     rig.hold()
     assert rig.post("/decide/shared", decisions(64)).status_code == 502
-    assert len(rig.asked()) == 1 and rig.services.snapshot()["queued"] == 0
+    assert len(rig.asked()) == 1 and rig.snapshot()["queued"] == 0
 
 
 def test_a_retry_joins_the_call_that_its_first_try_left_running(rigs):
@@ -132,7 +132,7 @@ def test_a_retry_joins_the_call_that_its_first_try_left_running(rigs):
         rig.post(ASK, questions(), key="a", headers={"X-Request-Timeout": "0.5"}).status_code == 504
     )
     retry = rig.post_later(ASK, questions(), key="a")
-    eventually(lambda: any(job.tickets for job in list(rig.services.pool._running)))
+    eventually(lambda: rig.stats()["gateway"]["in_flight"] and rig.stats()["tokenizer"]["in_flight"] == 0 and len(bodies(rig.vllm, "/tokenize")) == 3)
     release.set()
     assert retry.result().ok and len(rig.asked()) == 1
     assert rig.logged(3)[2]["joined_calls"] == 1
@@ -144,10 +144,10 @@ def test_a_queued_call_lives_until_its_last_caller_leaves(rigs):
     with rig.send(ASK, questions()):
         with rig.send(ASK, questions()):
             eventually(
-                lambda: any(len(job.tickets) == 2 for job in list(rig.services.pool._jobs.values()))
+                lambda: any(len(job.submissions) == 2 for job in list(rig.services.dispatcher._jobs.values()))
             )
         rig.wait_held(2)
-        assert rig.services.snapshot()["queued"] == 1
+        assert rig.snapshot()["queued"] == 1
     rig.wait_queued(0)
 
 
@@ -179,9 +179,9 @@ def test_a_flood_of_huge_requests_is_counted_one_at_a_time_and_lets_others_by(ri
     rig = rigs(keys={"flood": {}})
     release = rig.hold(rig.vllm, "/tokenize", times=1)
     floods = [rig.post_later(ASK, questions(1, " word" * 200_000), key="flood") for _ in range(4)]
-    eventually(lambda: rig.services.gate.load() == (1, 3) and bodies(rig.vllm, "/tokenize"))
+    eventually(lambda: rig.services.count_limiter.load() == (1, 3) and bodies(rig.vllm, "/tokenize"))
     assert rig.post(ASK, questions()).ok
-    assert rig.services.gate.load() == (1, 3)
+    assert rig.services.count_limiter.load() == (1, 3)
     release.set()
     assert {reason(future.result()) for future in floods} == {"max_tokens_exceeded"}
 
@@ -198,7 +198,7 @@ def test_a_caller_that_left_during_a_slow_count_is_not_sent(rig, monkeypatch):
 def test_a_bug_in_a_call_costs_no_slot(rigs, monkeypatch):
     rig = rigs(max_calls=1)
     with monkeypatch.context() as patch:
-        patch.setattr(rig.services.fleet.replicas[0], "ask", None)
+        patch.setattr(rig.services.registry.replicas[0], "ask", None)
         assert reason(rig.post(ASK, questions())) == "internal_error"
     assert rig.post(ASK, questions()).ok
 
@@ -212,4 +212,4 @@ def test_questions_that_render_far_larger_than_their_body_are_accounted_for(rig)
         question |= {"instructions": deep, "criteria": {"false": name}}
     rig.post_later(ASK, body)
     eventually(rig.asked)
-    assert rig.services.snapshot()["buffered_bytes"] > 20 * len(json.dumps(body))
+    assert rig.snapshot()["buffered_bytes"] > 20 * len(json.dumps(body))

@@ -1,4 +1,4 @@
-"""A running gateway: the seat with its listeners and threads, started and stopped in the order that loses nothing."""
+"""A running gateway: its listeners and threads, started and stopped so that nothing is lost."""
 
 import socket
 import ssl
@@ -6,20 +6,19 @@ import threading
 from functools import partial
 
 from seatgate import __version__
-from seatgate.app import routes
+from seatgate.app import handler
+from seatgate.app.reloads import reload_keys
 from seatgate.app.services import Services
 from seatgate.config import Settings, url_of
-from seatgate.errors import Refusal, SetupError
+from seatgate.errors import SetupError
 from seatgate.observe.log import Log
-from seatgate.relay import proxy
-from seatgate.web.messages import Reply, Request, refusal_reply
+from seatgate.relay.server import relay_server
 from seatgate.web.server import Server, listen
 
 FIRST_PROBE_SECONDS = 3.0
 SPARE_CONNECTIONS = (
     512  # beyond the requests that the seat holds: for idle clients, probes and scrapes
 )
-RELAY_CONNECTIONS = 2048  # a shim keeps one for each of its threads
 
 
 def load_tls(settings: Settings) -> ssl.SSLContext | None:
@@ -36,39 +35,22 @@ def load_tls(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
-def relay_server(token_relay: proxy.Relay, listener: socket.socket) -> Server:
-    """A server of its own, so that callers' connections cannot starve it and it can outlive their drain."""
-
-    def respond(request: Request) -> Reply:
-        try:
-            body = request.read_body(proxy.MAX_BODY_BYTES, lambda _: None)
-        except Refusal as refusal:
-            return refusal_reply(refusal)
-        target = f"{request.path}?{request.query}" if request.query else request.path
-        status, content_type, reply = token_relay.answer(
-            request.method, target, request.headers, body
-        )
-        return Reply(status, reply, content_type)
-
-    return Server(listener, respond, max_connections=RELAY_CONNECTIONS)
-
-
 class Gateway:
     def __init__(
         self, settings: Settings, listener: socket.socket | None = None, log_descriptor: int = 2
     ) -> None:
         """Raises SetupError for whatever would keep it from serving."""
         self._log = Log(log_descriptor)
-        self.services = seat = Services(settings, self._log)
+        self.services = services = Services(settings, self._log)
         tls = load_tls(settings)
         self._relays = [
             relay_server(token_relay, listen("127.0.0.1", pair.relay_port or 0))
-            for pair, token_relay in seat.relays.items()
+            for pair, token_relay in services.relays.items()
         ]
         self.server = Server(
             listener or listen(settings.bind, settings.port),
-            partial(routes.respond, seat),
-            partial(routes.refuse, seat),
+            partial(handler.respond, services),
+            partial(handler.refuse, services),
             max_connections=settings.max_requests + SPARE_CONNECTIONS,
             tls=tls,
         )
@@ -89,34 +71,33 @@ class Gateway:
             server.start()
         self.services.observer.roll_window()
         threading.Thread(target=self._tick, name="tick", daemon=True).start()
-        self.services.fleet.start(FIRST_PROBE_SECONDS)
+        self.services.registry.start(FIRST_PROBE_SECONDS)
+        self.services.dispatcher.start()
         self.server.start()
-        self.services.observer.notify(
-            "info", "listening", {"url": self.url, "version": __version__}
-        )
+        self.services.log.notify("info", "listening", {"url": self.url, "version": __version__})
 
     def reload(self) -> None:
-        self.services.reload_keys(force=True)
+        reload_keys(self.services, force=True)
         try:
             self.server.tls = load_tls(self.services.settings)
         except SetupError as error:
-            self.services.observer.notify("error", "tls_not_reloaded", {"message": str(error)})
+            self.services.log.notify("error", "tls_not_reloaded", {"message": str(error)})
 
     def stop(self) -> None:
         self.server.stop_accepting()
-        self.services.observer.notify("info", "draining", {"connections": self.server.connections})
+        self.services.log.notify("info", "draining", {"connections": self.server.connections})
         drained = self.server.drain(self.services.settings.drain_seconds)
-        self.services.pool.abort()
-        self.services.fleet.stop()
+        self.services.dispatcher.abort()
+        self.services.registry.stop()
         self.server.drain(2.0, idle_grace=0.25)
         self._stopped.set()
         for server in self._relays:
             server.stop_accepting()
             server.drain(1.0, idle_grace=0)
-        self.services.observer.notify("info", "stopped", {"drained": drained})
+        self.services.log.notify("info", "stopped", {"drained": drained})
         self._log.close()
 
     def _tick(self) -> None:
         while not self._stopped.wait(1.0):
             self.services.observer.roll_window()
-            self.services.reload_keys()
+            reload_keys(self.services)

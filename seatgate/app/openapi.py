@@ -3,10 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from seatgate import __version__
 from seatgate.access.keyfile import SCOPES
+from seatgate.app.context import Route
 from seatgate.errors import REASONS
 from seatgate.observe.windows import KEPT_WINDOWS
 from seatgate.scheduling.caller import TIMEOUT
@@ -15,10 +15,7 @@ from seatgate.wire.decode import MAX_BODY_BYTES, MAX_DEPTH
 from seatgate.wire.schemas import COUNT, TEXT, ref, schemas
 from seatgate.wire.systemone import Json
 
-if TYPE_CHECKING:
-    from seatgate.app.routes import Route
-
-# Where each refusal can occur. A reason that is named in none of these belongs to every route that takes a body.
+# Where each refusal can occur. Any other reason belongs to every route that takes a body.
 _OF_NO_OPERATION = {"not_found", "method_not_allowed"}
 _ANYWHERE = {
     "bad_request",
@@ -36,7 +33,7 @@ _AFTER_THE_COUNT = {
 _TEXT_TYPES = {"/metrics": "text/plain", "/ui": "text/html"}
 
 
-def describe(routes: Mapping[str, "Route"]) -> Json:
+def describe(routes: Mapping[str, Route]) -> Json:
     about = (
         "Every request is read whole or refused with the count. HEAD works wherever GET does. "
         "Any other method gets 405 and an unknown path 404, both with an Error."
@@ -56,14 +53,17 @@ def describe(routes: Mapping[str, "Route"]) -> Json:
     }
 
 
-def _operation(path: str, route: "Route") -> Json:
+def _operation(path: str, route: Route) -> Json:
     content = _json(ref(route.gives)) if route.gives else {_TEXT_TYPES[path]: {"schema": TEXT}}
     responses = {"200": _response("Success", content)}
     for status, reasons in _refusals(route).items():
         responses[str(status)] = _response(
             ", ".join(reasons), _json(ref("Error")), retry=status in (429, 503)
         )
-    about_id = "Echoed and logged if it is 1 to 128 letters, digits or ._:- characters; otherwise a new id is made."
+    about_id = (
+        "Echoed and logged if it is 1 to 128 letters, digits or ._:- characters; "
+        "otherwise a new id is made."
+    )
     parameters = [_parameter("X-Request-Id", "header", TEXT, about_id)]
     operation: Json = {
         "operationId": "_".join([route.method.lower(), *re.findall(r"\w+", path)]),
@@ -78,7 +78,8 @@ def _operation(path: str, route: "Route") -> Json:
             _parameter("X-Request-Timeout", "header", seconds, "Seconds until a 504, such as 2.5.")
         )
         limits = (
-            f"At most {MAX_BODY_BYTES >> 20} MiB and {MAX_DEPTH} levels deep, with no name twice in an object. "
+            f"At most {MAX_BODY_BYTES >> 20} MiB and {MAX_DEPTH} levels deep, "
+            "with no name twice in an object. "
             f"Content-Encoding may be {' or '.join(ENCODINGS)}."
         )
         operation["requestBody"] = {
@@ -97,7 +98,7 @@ def _operation(path: str, route: "Route") -> Json:
     return operation
 
 
-def _refusals(route: "Route") -> dict[int, list[str]]:
+def _refusals(route: Route) -> dict[int, list[str]]:
     possible = set(REASONS) - _OF_NO_OPERATION if route.takes else _ANYWHERE | _WITH_A_KEY
     if route.scope not in SCOPES:
         possible -= _WITH_A_KEY

@@ -3,15 +3,16 @@
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from seatgate.admission.call import Overlong
+from seatgate.admission.renderer import Renderer
 from seatgate.backend.health import Health, ProbeResult, agree, cap_in_force
-from seatgate.backend.replica import TRIAL, Replica, Unfit, make_report
+from seatgate.backend.probe import TEST_CALL, probe
+from seatgate.backend.replica import Replica
 from seatgate.config import Settings
-from seatgate.errors import Refusal, deadline_exceeded
+from seatgate.errors import Refusal, SetupError, deadline_exceeded
 from seatgate.record import Notify
 from seatgate.web.client import TimedOut, TransportError, Unreachable
 
@@ -41,14 +42,14 @@ def no_replica() -> Refusal:
 
 
 class Registry:
-    def __init__(self, settings: Settings, model: str, joiner: str, notify: Notify) -> None:
-        self.replicas = tuple(Replica(pair, model) for pair in settings.replicas)
-        self.standing = FleetState((), settings.cap, None)
-        self.on_change: Callable[[], None] = lambda: None
-        self.on_return: Callable[[], None] = lambda: (
-            None
-        )  # before a seat that was down, or has changed, serves again
-        self._settings, self._joiner, self._notify = settings, joiner, notify
+    def __init__(self, settings: Settings, notify: Notify) -> None:
+        self.renderer = Renderer(settings)
+        model = self.renderer.served_model
+        self.replicas = tuple(Replica(config, model) for config in settings.replicas)
+        self.state = FleetState((), settings.cap, None)
+        self.changed = threading.Event()  # set whenever a replica enters or leaves service
+        self._settings = settings
+        self._notify = notify
         self._lock = threading.Lock()
         self._unprobed = set(self.replicas)
         self._troubles: dict[Replica, str | None] = {}
@@ -68,15 +69,15 @@ class Registry:
         """Takes every replica out of service, so that requests which are still being counted get their refusal."""
         with self._lock:
             self._stopped.set()
-            self.standing = replace(self.standing, serving=())
+            self.state = replace(self.state, serving=())
         for replica in self.replicas:
             replica.tokenizer.interrupt()
 
     def ready(self) -> FleetState:
-        standing = self.standing
-        if not standing.serving:
+        state = self.state
+        if not state.serving:
             raise no_replica()
-        return standing
+        return state
 
     def tokenize(self, text: str, deadline: float = float("inf")) -> list[int]:
         """Through any replica in service: they all give the same ids."""
@@ -119,13 +120,13 @@ class Registry:
             self._notify(level, event, {"replica": each.name, "trouble": trouble})
         if news:
             self._probed_once.set()
-            self.on_change()
+            self.changed.set()
 
     def _settle_locked(self) -> dict[Replica, str | None]:
         """Returns the troubles that have changed."""
         healths = [replica.health for replica in self.replicas]
         reference, cap = (
-            agree(healths, self.standing.report),
+            agree(healths, self.state.report),
             cap_in_force(self._settings.cap, healths),
         )
         before, self._troubles = (
@@ -133,15 +134,15 @@ class Registry:
             {replica: replica.health.trouble for replica in self.replicas},
         )
         serving = tuple(replica for replica, trouble in self._troubles.items() if not trouble)
-        last = self.standing.report
+        last = self.state.report
         if (
             serving
             and last
             and reference
-            and (not self.standing.serving or reference.identity != last.identity)
+            and (not self.state.serving or reference.identity != last.identity)
         ):
-            self.on_return()
-        self.standing = FleetState(serving, cap, serving[0].health.report if serving else reference)
+            self._reload_renderer()
+        self.state = FleetState(serving, cap, serving[0].health.report if serving else reference)
         return {
             replica: trouble
             for replica, trouble in self._troubles.items()
@@ -162,35 +163,37 @@ class Registry:
                 return
 
     def _probe(self, replica: Replica) -> None:
-        half, last = "vLLM", replica.health.report
-        try:
-            context = replica.probe_vllm()
-            if last is None or replica.health.tokenizer_in_doubt:
-                ids, joiner_id = replica.probe_tokenizer(self._joiner)
-            else:
-                ids, joiner_id = last.sample_ids, last.joiner_id
-            half = "the shim"
-            outcome: ProbeResult | Exception = make_report(
-                replica.probe_shim(), context, ids, joiner_id
-            )
-        except (TransportError, Unfit, Overlong) as error:
-            outcome = error
+        known = None if replica.health.tokenizer_in_doubt else replica.health.report
+        found = probe(replica, known)
         with self.changing(replica) as health:
             self._unprobed.discard(replica)
-            if isinstance(outcome, ProbeResult):
-                health.probed(outcome)
-            elif isinstance(outcome, Unreachable) and isinstance(
-                outcome.__cause__, ConnectionRefusedError
-            ):
-                health.unreachable(f"{half} {outcome}")
+            if found.result:
+                health.probed(found.result)
+            elif found.refused:
+                health.unreachable(found.problem)
             else:
-                health.missed(f"{half} {outcome}")
+                health.missed(found.problem)
+
+    def _reload_renderer(self) -> None:
+        """A shim that restarted runs the files as they are now."""
+        before = self.renderer
+        try:
+            self.renderer = Renderer(self._settings)
+        except SetupError as error:
+            self._notify("error", "renderer_not_reloaded", {"message": str(error)})
+        if self.renderer.model != before.model:
+            self._notify("info", "model_changed", self.renderer.model)
+
+    def joiner_id(self) -> int | None:
+        """None where prompts must be counted whole."""
+        report = self.state.report
+        return report.joiner_id if report and self.renderer.frame else None
 
     def _try_a_call(self, replica: Replica) -> None:
         """Our own tiny call, so that no caller's request is risked and an idle seat recovers too."""
         try:
             succeeded = bool(
-                replica.ask(TRIAL.encode(), min(TRIAL_SECONDS, self._settings.upstream_seconds))
+                replica.ask(TEST_CALL.encode(), min(TRIAL_SECONDS, self._settings.upstream_seconds))
             )
         except (TransportError, Refusal):
             succeeded = False

@@ -42,7 +42,7 @@ def supervise(gateway: Gateway, signals: SimpleQueue[int]) -> int:
 
     def thread_died(failure: threading.ExceptHookArgs) -> None:
         """Without its probes or its key reloads the gateway would only seem well, so it stops to be restarted."""
-        internal_error(failure.exc_value or Exception(), gateway.services.observer.notify)
+        internal_error(failure.exc_value or Exception(), gateway.services.log.notify)
         signals.put(signal.SIGABRT)
 
     threading.excepthook = thread_died
@@ -57,7 +57,7 @@ def supervise(gateway: Gateway, signals: SimpleQueue[int]) -> int:
             systemd.notify("RELOADING=1")
             gateway.reload()
             systemd.notify("READY=1")
-        # The status takes the pool's lock, so a deadlock there silences the watchdog.
+        # The status takes the dispatcher's lock, so a deadlock there silences the watchdog.
         systemd.notify("WATCHDOG=1", _status(gateway))
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     systemd.notify("STOPPING=1", "STATUS=Finishing the requests that were accepted")
@@ -77,9 +77,10 @@ def _next(signals: SimpleQueue[int]) -> int | None:
 
 
 def _status(gateway: Gateway) -> str:
-    load, fleet = gateway.services.pool.snapshot(), gateway.services.fleet
+    load = gateway.services.dispatcher.snapshot()
+    registry = gateway.services.registry
     running = sum(replica["calls"] for replica in load["replicas"].values())
     return (
-        f"STATUS={len(fleet.standing.serving)} of {len(fleet.replicas)} replicas in service, "
+        f"STATUS={len(registry.state.serving)} of {len(registry.replicas)} replicas in service, "
         f"{running} calls running, {load['queued']} queued"
     )

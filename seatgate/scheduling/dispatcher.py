@@ -6,66 +6,25 @@ place until the shim answers, whoever has left meanwhile; a job that was not is 
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
-from seatgate.admission.call import Call, Prompts
+from seatgate.admission.call import Call
 from seatgate.backend.registry import Registry, no_replica
 from seatgate.backend.replica import Replica
 from seatgate.config import Settings
 from seatgate.errors import Refusal, caller_left
 from seatgate.record import Notify, internal_error
 from seatgate.scheduling.caller import Caller
+from seatgate.scheduling.jobs import Job, Payer, Submission
 from seatgate.scheduling.schedule import Pin, Schedule
 from seatgate.web.client import Response, TimedOut, TransportError, Unreachable
 from seatgate.web.threads import Threads
 
-
-class Wallet(Protocol):
-    def spend(self, tokens: int) -> None: ...
-    def refund(self, tokens: int) -> None: ...
-
-
-@dataclass(eq=False)
-class Job:
-    call: Call
-    key: str
-    weight: float
-    tokens: int
-    state_hash: int
-    pin: Pin
-    payer: Wallet
-    tickets: set["Submission"] = field(default_factory=set)
-    waited: bool = False
-    replica: str | None = None
-    started: float | None = None
-    result: Response | Refusal | None = None
-
-
-@dataclass(eq=False)
-class Submission:
-    """One request's jobs, in the order of its calls."""
-
-    caller: Caller
-    jobs: list[Job]
-    joined: int  # how many of them it did not pay for
-    submitted: float
-    refusal: Refusal | None = None  # of the first job that failed
-
-    def replies(self) -> list[dict[str, Any]]:
-        """Wait for every reply, or raise the first refusal."""
-        self.caller.wait(self._settled, lambda: any(job.started is None for job in self.jobs))
-        if self.refusal:
-            raise replace(self.refusal)  # a copy, since other threads may raise it too
-        return [job.result.json() for job in self.jobs if isinstance(job.result, Response)]
-
-    def _settled(self) -> bool:
-        return self.refusal is not None or all(
-            isinstance(job.result, Response) for job in self.jobs
-        )
+Send = Callable[[Replica, Call], Response]
 
 
 def _identity(key: str, call: Call) -> tuple[str, bytes, bytes]:
@@ -73,21 +32,22 @@ def _identity(key: str, call: Call) -> tuple[str, bytes, bytes]:
 
 
 class Dispatcher:
-    def __init__(self, fleet: Registry, settings: Settings, notify: Notify) -> None:
-        self._fleet, self._seconds, self._notify = fleet, settings.upstream_seconds, notify
-        self._replicas = {replica.name: replica for replica in fleet.replicas}
+    def __init__(self, registry: Registry, send: Send, settings: Settings, notify: Notify) -> None:
+        self._registry = registry
+        self._send_call = send
+        self._seconds = settings.upstream_seconds
+        self._notify = notify
+        self._replicas = {replica.name: replica for replica in registry.replicas}
         self._schedule: Schedule[Job] = Schedule(
             list(self._replicas), settings.max_calls, settings.max_tokens_in_flight
         )
         self._lock = threading.Lock()
         self._jobs: dict[tuple[str, bytes, bytes], Job] = {}
-        self._running: set[Job] = set()
         self._threads = Threads("call")
         self._peak_queue = 0
-        fleet.on_change = self._dispatch
 
     @contextmanager
-    def submit(self, calls: list[Call], caller: Caller, wallet: Wallet) -> Iterator[Submission]:
+    def submit(self, calls: list[Call], caller: Caller, payer: Payer) -> Iterator[Submission]:
         """Pay for the calls and queue them, all or none. Leaving the block gives up whatever is still unsent."""
         identities, submitted = [_identity(caller.key, call) for call in calls], time.monotonic()
         with self._lock:
@@ -96,7 +56,7 @@ class Dispatcher:
                 for each, call in zip(identities, calls, strict=True)
                 if each not in self._jobs
             }
-            wallet.spend(sum(call.size.total for call in fresh.values()))
+            payer.hold(sum(call.size.total for call in fresh.values()))
             pin = next((self._jobs[each].pin for each in identities if each in self._jobs), Pin())
             for each, call in fresh.items():
                 job = Job(
@@ -106,31 +66,30 @@ class Dispatcher:
                     call.size.work,
                     hash(call.state_json),
                     pin,
-                    wallet,
+                    payer,
                 )
                 self._jobs[each] = job
                 self._schedule.add(job)
-            ticket = Submission(
+            submission = Submission(
                 caller,
                 [self._jobs[each] for each in identities],
                 len(calls) - len(fresh),
                 submitted,
             )
-            for job in ticket.jobs:
-                job.tickets.add(ticket)
+            for job in submission.jobs:
+                job.submissions.add(submission)
             self._dispatch_locked()
-            for job in ticket.jobs:
+            for job in submission.jobs:
                 job.waited |= job.started is None
         try:
-            yield ticket
+            yield submission
         finally:
             with self._lock:
-                self._withdraw_locked(ticket)
+                self._withdraw_locked(submission)
                 self._dispatch_locked()
 
-    def prompts_in_flight(self) -> set[Prompts]:
-        with self._lock:
-            return {job.call.prompts for job in self._running if job.call.prompts}
+    def start(self) -> None:
+        threading.Thread(target=self._follow_health, name="dispatch", daemon=True).start()
 
     def abort(self) -> None:
         """Answer every waiting request now, because the process is about to end."""
@@ -168,16 +127,18 @@ class Dispatcher:
                     load.peak_calls = load.calls
             return snapshot
 
-    def _dispatch(self) -> None:
-        with self._lock:
-            self._dispatch_locked()
+    def _follow_health(self) -> None:
+        while self._registry.changed.wait():
+            self._registry.changed.clear()
+            with self._lock:
+                self._dispatch_locked()
 
     def _dispatch_locked(self) -> None:
         """Runs after each arrival, release, departure and change of health."""
         schedule = self._schedule
         if not schedule.queue:
             return
-        serving, now = [replica.name for replica in self._fleet.standing.serving], time.monotonic()
+        serving, now = [replica.name for replica in self._registry.state.serving], time.monotonic()
         if not serving:
             for job in [job for job in self._jobs.values() if job.started is None]:
                 self._finish_locked(job, no_replica())
@@ -185,7 +146,6 @@ class Dispatcher:
             job.replica, job.started = replica, now
             try:
                 self._threads.run(partial(self._run, job))
-                self._running.add(job)
             except RuntimeError:
                 schedule.release(job, replica, now)
                 self._finish_locked(
@@ -193,10 +153,10 @@ class Dispatcher:
                 )
         self._peak_queue = max(self._peak_queue, len(schedule.queue))
 
-    def _withdraw_locked(self, ticket: Submission) -> None:
-        for job in ticket.jobs:
-            job.tickets.discard(ticket)
-            if not job.tickets and job.started is None:
+    def _withdraw_locked(self, submission: Submission) -> None:
+        for job in submission.jobs:
+            job.submissions.discard(submission)
+            if not job.submissions and job.started is None:
                 self._finish_locked(job, caller_left())
 
     def _finish_locked(self, job: Job, result: Response | Refusal) -> None:
@@ -206,14 +166,14 @@ class Dispatcher:
         job.result = result
         if job.started is None:
             self._schedule.remove(job)
-            job.payer.refund(job.call.size.total)
-        for ticket in list(job.tickets):
+            job.payer.release(job.call.size.total)
+        for submission in list(job.submissions):
             if isinstance(
                 result, Refusal
             ):  # the request has failed, so its other calls need not be sent
-                ticket.refusal = ticket.refusal or result
-                self._withdraw_locked(ticket)
-            ticket.caller.wake()
+                submission.refusal = submission.refusal or result
+                self._withdraw_locked(submission)
+            submission.caller.wake()
 
     def _run(self, job: Job) -> None:
         assert job.replica is not None
@@ -223,29 +183,28 @@ class Dispatcher:
         except Exception as bug:
             result = internal_error(bug, self._notify)
         with self._lock:
-            self._running.remove(job)
             self._schedule.release(job, job.replica, time.monotonic())
             if result is not None:
                 self._finish_locked(job, result)
             elif job.result is None:  # nothing was delivered, so it is a waiting job again
                 job.replica, job.started, job.waited = None, None, True
                 self._schedule.add(job, first=True)
-                if job.tickets <= (left or set()):
+                if job.submissions <= (left or set()):
                     self._finish_locked(job, caller_left())
             self._dispatch_locked()
 
     def _all_departed(self, job: Job) -> set[Submission] | None:
-        """The job's tickets, if every one's caller has hung up since it last looked."""
+        """The job's submissions, if every one's caller has hung up since it last looked."""
         with self._lock:
-            tickets = set(job.tickets)
-        return tickets if all(ticket.caller.gone() for ticket in tickets) else None
+            submissions = set(job.submissions)
+        return submissions if all(submission.caller.gone() for submission in submissions) else None
 
     def _send(self, job: Job, replica: Replica) -> Response | Refusal | None:
         """None if no connection could be made: only then may the call go elsewhere."""
         try:
-            response = replica.ask(job.call.body(), self._seconds)
+            response = self._send_call(replica, job.call)
         except Unreachable as error:
-            with self._fleet.changing(replica) as health:
+            with self._registry.changing(replica) as health:
                 health.unreachable(f"the shim {error}")
             return None
         except TimedOut:
@@ -267,8 +226,8 @@ class Dispatcher:
         # A replica that fails at once is always the least busy, and would draw every call. The last one stays, though:
         # its errors cost callers no time, and may be one request's alone.
         if refusal.outcome == "timed_out" or (
-            refusal.outcome == "failed" and len(self._fleet.standing.serving) > 1
+            refusal.outcome == "failed" and len(self._registry.state.serving) > 1
         ):
-            with self._fleet.changing(replica) as health:
+            with self._registry.changing(replica) as health:
                 health.call_failed(time.monotonic())
         return refusal

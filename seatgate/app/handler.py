@@ -1,0 +1,88 @@
+"""What every request goes through: find its route, check its key, and record how it ended."""
+
+import random
+import re
+import time
+
+from seatgate.access.keyfile import Key
+from seatgate.app.context import OPEN, RequestContext, Route
+from seatgate.app.routes import ROUTES
+from seatgate.app.services import Services
+from seatgate.errors import Refusal
+from seatgate.record import Record, internal_error, milliseconds
+from seatgate.web.messages import Reply, Request, refusal_reply
+
+_REQUEST_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+
+
+def respond(services: Services, request: Request) -> Reply:
+    """Whatever the route does, one reply leaves and at most one record is published."""
+    started = time.monotonic()
+    record = Record(_request_id(request.headers.get("x-request-id", "")))
+    route = ROUTES.get(request.path)
+    try:
+        reply = _serve(services, route, request, record)
+    except Refusal as refusal:
+        reply = _refused(record, refusal)
+    except Exception as bug:
+        reply = _refused(record, internal_error(bug, services.log.notify))
+    _finish(record, reply, started)
+    if record.reason or not (route and route.routine):
+        services.observer.publish(record)
+    return reply
+
+
+def refuse(services: Services, refusal: Refusal) -> Reply:
+    """Answer and record something that could not be read as a request."""
+    record = Record(_request_id(""))
+    reply = _refused(record, refusal)
+    _finish(record, reply, time.monotonic())
+    services.observer.publish(record)
+    return reply
+
+
+def _serve(services: Services, route: Route | None, request: Request, record: Record) -> Reply:
+    if route is None:
+        _authenticate(services, request, record)
+        raise Refusal("not_found", "not found", "/openapi.json lists the routes", terse=True)
+    record.route = request.path  # only now, since an unknown path is a caller's text
+    key = None
+    if route.scope != OPEN:
+        key = _authenticate(services, request, record)
+        if route.scope not in key.scopes:
+            cause = f"key {key.name} lacks the {route.scope} scope"
+            raise Refusal("permission_error", cause, "use a key that has it")
+    allowed = ("GET", "HEAD") if route.method == "GET" else (route.method,)
+    if request.method not in allowed:
+        headers = {"Allow": ", ".join(allowed)}
+        raise Refusal("method_not_allowed", f"use {route.method}", extra_headers=headers)
+    return route.handler(RequestContext(services, route, request, record, key))
+
+
+def _authenticate(services: Services, request: Request, record: Record) -> Key:
+    key = services.keyring.authenticate(request.headers.get("authorization", ""), time.time())
+    record.key = key.name
+    return key
+
+
+def _request_id(given: str) -> str:
+    if _REQUEST_ID.fullmatch(given):
+        return given
+    return f"req_{random.getrandbits(96):024x}"
+
+
+def _refused(record: Record, refusal: Refusal) -> Reply:
+    record.outcome = refusal.outcome
+    record.reason = refusal.reason
+    return refusal_reply(refusal)
+
+
+def _finish(record: Record, reply: Reply, started: float) -> None:
+    record.status = reply.status
+    record.total_ms = milliseconds(started, time.monotonic())
+    record.time = time.time()
+    reply.headers["X-Request-Id"] = record.id
+    reply.headers["x-typesafe-request-id"] = record.id
+    timings = [f"{phase};dur={ms}" for phase, ms in record.phases().items()]
+    if timings:
+        reply.headers["Server-Timing"] = ", ".join(timings)
