@@ -133,7 +133,7 @@ def test_warnings_and_an_outage_are_shown_and_the_page_recovers(page, rig):
     sign_in(page)
     expect(page.locator("#keys table")).to_be_visible()
     (rig.folder / "keys.json").write_text("{")
-    rig.services.reload_keys(force=True)
+    rig.gateway.reload()
     next_poll(page)
     expect(page.locator("#notices")).to_contain_text("token file is broken")
     page.context.set_offline(True)

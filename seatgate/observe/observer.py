@@ -36,9 +36,6 @@ class Observer:
             with self._up_to_date():
                 pass
 
-    def notify(self, level: str, event: str, fields: dict[str, Any]) -> None:
-        self._log.notify(level, event, fields)
-
     def roll_window(self) -> None:
         snapshot = self._snapshot(True)
         with self._up_to_date():
