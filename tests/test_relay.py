@@ -58,8 +58,8 @@ def test_only_the_exact_prompt_of_a_call_in_flight_is_touched(rigs, no_audit):
     release, body = rig.hold(), questions(2)
     future = rig.post_later(ASK, body)
     eventually(rig.asked)
-    held = weakref.ref(next(iter(rig.services.pool.prompts_in_flight())))
-    text = rig.services.renderer.prompt(body["state"], body["questions"]["q1"])
+    held = weakref.ref(next(iter(rig.services.sender.prompts_in_flight())))
+    text = rig.services.registry.renderer.prompt(body["state"], body["questions"]["q1"])
     exact = {"model": MODEL, "prompt": text, "add_special_tokens": False}
 
     def reaches_vllm_unchanged(path, sent):

@@ -12,7 +12,6 @@ from typing import Any
 from seatgate.backend.replica import Replica
 from seatgate.web.client import TimedOut, TransportError
 
-MAX_BODY_BYTES = 64 << 20
 _TOKENIZE_FIELDS = {"model", "add_special_tokens"}
 # With any of these, vLLM treats text and ids differently.
 _TEXT_OPTIONS = ("echo", "suffix", "truncate_prompt_tokens", "prompt_embeds")
