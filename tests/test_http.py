@@ -15,8 +15,7 @@ from contextlib import ExitStack, suppress
 import pytest
 from rig import ASK, PATIENCE, TOKEN, eventually, questions, reason
 
-from seatgate.app import pipeline
-from seatgate.web import connection, framing, server
+from seatgate.web import connection, connection_table, framing, server
 from seatgate.web.messages import json_reply
 
 BODY = json.dumps(questions()).encode()
@@ -53,35 +52,64 @@ def read_to_end(sock):
     return b"".join(iter(lambda: sock.recv(1 << 16), b""))
 
 
+class BareServer:
+    """A server with nothing behind it, not yet accepting."""
+
+    def __init__(self, respond=lambda _: json_reply({}), max_connections=2):
+        listener = server.listen("127.0.0.1", 0)
+        self.address = listener.getsockname()
+        self.server = server.Server(listener, respond, max_connections=max_connections)
+        self.started = False
+
+    def start(self):
+        self.server.start()
+        self.started = True
+
+    def connect(self):
+        return socket.create_connection(self.address, timeout=PATIENCE)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if not self.started:
+            self.start()
+        if not self.server.draining:
+            self.server.stop_accepting()
+
+
 @pytest.fixture
 def bare():
-    """A server with nothing behind it, not yet accepting."""
-    listener = server.listen("127.0.0.1", 0)
-    made = server.Server(listener, lambda _: json_reply({}), max_connections=2)
-    made.connect = lambda: socket.create_connection(listener.getsockname(), timeout=PATIENCE)
-    yield made
-    if not made.draining:
-        made.start()
-        made.stop_accepting()
+    with BareServer() as made:
+        yield made
 
 
-def test_the_backlog_holds_a_burst_and_a_stop_serves_it(bare):
-    bare._max_connections = 200
-    with ExitStack() as stack:
+def test_the_backlog_holds_a_burst_and_a_stop_serves_it():
+    with BareServer(max_connections=200) as bare, ExitStack() as stack:
         socks = [stack.enter_context(bare.connect()) for _ in range(100)]
         for sock in socks:
             sock.sendall(LIVE)
         bare.start()
-        bare.stop_accepting()
+        bare.server.stop_accepting()
         assert {read_reply(sock).status for sock in socks} == {200}
 
 
-def test_a_reply_is_one_write_with_nagle_off(rig):
-    with rig.connect() as sock:
-        sock.sendall(good())
-        assert sock.recv(1 << 16).endswith(b"}")
-        (ours,) = eventually(lambda: list(rig.gateway.server._idle))
-        assert ours.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+def test_a_reply_is_one_write_with_nagle_off(bare):
+    writes = []
+
+    class RecordingSocket(socket.socket):
+        def sendall(self, data):
+            writes.append((data, self.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)))
+            super().sendall(data)
+
+    with bare.connect() as sock:
+        accepted, address = bare.server.get_request()
+        bare.server.process_request(RecordingSocket(fileno=accepted.detach()), address)
+        sock.sendall(LIVE)
+        assert read_reply(sock).text == b"{}"
+    ((written, nagle_off),) = writes
+    assert written.startswith(b"HTTP/1.1 200") and written.endswith(b"\r\n\r\n{}")
+    assert nagle_off
 
 
 def test_pipelined_requests_share_nothing(rig):
@@ -210,16 +238,17 @@ def test_a_body_is_inflated_no_further_than_it_is_reserved():
     assert refused.value.args[0] <= 1 << 16
 
 
-def test_a_peer_that_never_reads_gives_way_at_the_connection_cap(bare, monkeypatch):
-    monkeypatch.setattr(server, "IDLE_GRACE_SECONDS", 0)
-    bare.respond = lambda request: json_reply("x" * (32 << 20) if request.query else "")
-    bare.start()
-    with bare.connect() as first, bare.connect() as second:
+def test_a_peer_that_never_reads_gives_way_at_the_connection_cap(monkeypatch):
+    def respond(request):
+        return json_reply("x" * (32 << 20) if request.query else "")
+
+    monkeypatch.setattr(connection_table, "IDLE_GRACE_SECONDS", 0)
+    with BareServer(respond) as bare, bare.connect() as first, bare.connect() as second:
+        bare.start()
         for sock in first, second:
             sock.sendall(b"GET /?large HTTP/1.1\r\n\r\n")
             sock.recv(1)
         assert exchange(bare, LIVE).status == 200
-    bare.stop_accepting()
 
 
 def test_without_zstd_both_remedies_are_named(rig, monkeypatch):
@@ -271,15 +300,14 @@ def test_buffered_bytes_are_capped(rigs):
 
 
 def test_at_the_connection_cap_a_newcomer_is_refused_or_replaces_an_idler(bare, monkeypatch):
-    monkeypatch.setattr(server, "IDLE_GRACE_SECONDS", 3600)
+    monkeypatch.setattr(connection_table, "IDLE_GRACE_SECONDS", 3600)
     bare.start()
     with bare.connect() as oldest, bare.connect():
         with bare.connect() as refused:
             assert read_reply(refused).status == 503
-        monkeypatch.setattr(server, "IDLE_GRACE_SECONDS", 0)
+        monkeypatch.setattr(connection_table, "IDLE_GRACE_SECONDS", 0)
         assert exchange(bare, LIVE).status == 200
         assert oldest.recv(1) == b""
-    bare.stop_accepting()
 
 
 def test_a_thread_that_cannot_start_costs_no_slot(bare, monkeypatch):
@@ -288,8 +316,8 @@ def test_a_thread_that_cannot_start_costs_no_slot(bare, monkeypatch):
 
     with bare.connect() as sock, monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", no_thread)
-        bare.process_request(*bare.get_request())
-        assert (read_reply(sock).status, bare.connections) == (503, 0)
+        bare.server.process_request(*bare.server.get_request())
+        assert (read_reply(sock).status, bare.server.connections) == (503, 0)
 
 
 def test_running_out_of_descriptors_pauses_the_accept_loop(bare, monkeypatch):
@@ -300,18 +328,19 @@ def test_running_out_of_descriptors_pauses_the_accept_loop(bare, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(OSError):
         patch.setattr(socket.socket, "accept", no_descriptor)
         patch.setattr(server.time, "sleep", pauses.append)
-        bare.get_request()
+        bare.server.get_request()
     assert 0.1 in pauses
 
 
 def test_a_bug_is_a_json_500_whose_message_stays_out_of_the_log(rig, monkeypatch):
-    def broken(state):
-        raise TimeoutError(state)
+    def broken(stream, length):
+        raise ZeroDivisionError(stream.read(length))
 
-    monkeypatch.setattr(pipeline, "escape_markers", broken)
+    monkeypatch.setattr(framing, "read_exactly", broken)
     assert reason(rig.post(ASK, questions(1, "confidential"))) == "internal_error"
-    assert rig.logged(1, "internal_error")[0]["kind"] == "TimeoutError"
-    assert "confidential" not in rig.log_text() and rig.services.gate.load() == (0, 0)
+    assert rig.logged(1, "internal_error")[0]["kind"] == "ZeroDivisionError"
+    assert "confidential" not in rig.log_text()
+    assert rig.services.snapshot()["buffered_bytes"] == 0
 
 
 def test_starting_needs_no_name_lookup(rigs, monkeypatch):
@@ -361,7 +390,8 @@ def test_a_drain_finishes_what_was_accepted(rigs):
     with rig.connect() as idle:
         idle.sendall(LIVE)
         read_reply(idle)
-        (stopping := threading.Thread(target=rig.gateway.stop)).start()
+        stopping = threading.Thread(target=rig.gateway.stop)
+        stopping.start()
         rig.logged(1, "draining")
         with pytest.raises(ConnectionRefusedError):
             rig.connect()

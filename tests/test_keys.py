@@ -15,9 +15,8 @@ from seatgate.access.keyring import Keyring
 from seatgate.config import Settings
 from seatgate.errors import Refusal, SetupError
 
-VERSION_1 = Path(__file__).with_name(
-    "keys_v1.json"
-)  # as format version 1 was written; never edit it
+# As format version 1 was written. Never edit it.
+VERSION_1 = Path(__file__).with_name("keys_v1.json")
 
 
 @pytest.fixture
@@ -41,32 +40,15 @@ def owner(path, token, now=None):
 
 
 def test_a_token_is_shown_once_and_only_its_digest_is_kept(path):
-    added = keys(
-        path,
-        "add",
-        "judge",
-        "--rpm",
-        "5",
-        "--tpm",
-        "900",
-        "--weight",
-        "2",
-        "--expires",
-        "2999-01-02",
-    )
+    limits = "--rpm 5 --tpm 900 --weight 2 --expires 2999-01-02"
+    added = keys(path, "add", "judge", *limits.split())
     (token,) = added.stdout.splitlines()
     listing = keys(path, "list").stdout
     assert token not in path.read_text() + listing + added.stderr
     assert hashlib.sha256(token.encode()).hexdigest() in path.read_text()
-    assert listing.splitlines()[1].split() == [
-        "judge",
-        "decide",
-        "5",
-        "900",
-        "2",
-        "2999-01-02T00:00:00Z",
-        "-",
-    ]
+    assert (
+        " ".join(listing.splitlines()[1].split()) == "judge decide 5 900 2 2999-01-02T00:00:00Z -"
+    )
     assert (path.stat().st_mode & 0o777, owner(path, token)) == (0o600, "judge")
     assert keys(path, "revoke", "judge").stdout == "" and owner(path, token) is None
 
@@ -75,9 +57,8 @@ def test_rotation_grace_and_expiry(path):
     first = keys(path, "add", "a", "--expires", "1h").stdout.strip()
     second = keys(path, "rotate", "a", "--grace", "600").stdout.strip()
     now = time.time()
-    assert [
-        [owner(path, token, now + later) for token in (first, second)] for later in (0, 700, 3700)
-    ] == [*(["a", "a"], [None, "a"], [None, None])]
+    for later, owners in (0, ["a", "a"]), (700, [None, "a"]), (3700, [None, None]):
+        assert [owner(path, token, now + later) for token in (first, second)] == owners
     third = keys(path, "rotate", "a").stdout.strip()
     assert [owner(path, token) for token in (first, second, third)] == [None, None, "a"]
 
@@ -100,12 +81,11 @@ def test_rotation_grace_and_expiry(path):
 def test_a_mistake_changes_nothing(path, args, said):
     with editing_keys(path) as stored:
         stored["a"] = Key("a", digest_of("a"))
-    before, result = path.read_bytes(), keys(path, *args)
-    assert (result.returncode, result.stdout, path.read_bytes()) == (
-        2,
-        "",
-        before,
-    ) and said in result.stderr
+    before = path.read_bytes()
+    result = keys(path, *args)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert said in result.stderr
+    assert path.read_bytes() == before
 
 
 def test_concurrent_commands_lose_no_key(path):

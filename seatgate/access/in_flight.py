@@ -1,7 +1,7 @@
 """How many requests, and how many bytes of their bodies, the gateway holds at once.
 
-A key may hold at most three times what is still free. Alone it can fill three quarters of the room, and each further
-flooding key gets three quarters of the rest, so a quiet key still finds a place.
+A key may hold at most three times what is still free. Alone it can fill three quarters of a limit,
+and each further flooding key gets three quarters of the rest, so a quiet key still finds a place.
 """
 
 import threading
@@ -15,23 +15,30 @@ SHARE = 3
 
 class _Limit:
     def __init__(self, size: int, unit: str) -> None:
-        self._size, self._unit = size, unit
+        self._size = size
+        self._unit = unit
         self.used = 0
         self.by_key: dict[str, int] = {}
 
     def take(self, key: str, amount: int) -> None:
-        free, own = self._size - self.used - amount, self.by_key.get(key, 0)
-        if own and own + amount > SHARE * free:
-            message = f"key {key} already holds its share of the seat's {self._unit}; send fewer requests at once"
-            raise Refusal("key_backlog", message)
-        if free < 0:
-            raise Refusal("seat_full", f"the seat holds all the {self._unit} it can; retry later")
-        self.add(key, amount)
+        free_after = self._size - self.used - amount
+        held = self.by_key.get(key, 0)
+        if held and held + amount > SHARE * free_after:
+            cause = f"key {key} already holds its share of the gateway's {self._unit}"
+            raise Refusal("key_backlog", cause, "send fewer requests at once")
+        if free_after < 0:
+            cause = f"the gateway holds all the {self._unit} it can"
+            raise Refusal("seat_full", cause, "retry later")
+        self._add(key, amount)
 
-    def add(self, key: str, amount: int) -> None:
+    def give_back(self, key: str, amount: int) -> None:
+        self._add(key, -amount)
+
+    def _add(self, key: str, amount: int) -> None:
         self.used += amount
-        if own := self.by_key.pop(key, 0) + amount:
-            self.by_key[key] = own
+        held = self.by_key.pop(key, 0) + amount
+        if held:
+            self.by_key[key] = held
 
 
 class InFlightLimiter:
@@ -57,8 +64,8 @@ class InFlightLimiter:
             yield reserve
         finally:
             with self._lock:
-                self._requests.add(key, -1)
-                self._bytes.add(key, -reserved)
+                self._requests.give_back(key, 1)
+                self._bytes.give_back(key, reserved)
 
     def occupancy(self) -> tuple[dict[str, int], int]:
         """Requests by key, and bytes in all."""

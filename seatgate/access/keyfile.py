@@ -17,8 +17,10 @@ from seatgate.errors import SetupError
 FORMAT_VERSION = 1
 SCOPES = ("decide", "monitor")
 DEFAULT_KEY = "default"
-MIN_WEIGHT, MAX_WEIGHT = 0.001, 1000
+MIN_WEIGHT = 0.001
+MAX_WEIGHT = 1000
 MAX_QUOTA = 10**12
+MAX_TIME = 2**37  # a Unix time in the year 6325
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
 
@@ -40,107 +42,123 @@ class Key:
     old_expires: int | None = None
 
     def __post_init__(self) -> None:
-        def whole(value: object, low: int, high: int) -> bool:
-            return value is None or (type(value) is int and low <= value <= high)
+        if not NAME.fullmatch(self.name):
+            raise ValueError(f"name must be {NAME_RULE}")
+        for digest in self.digest, self.old_digest or self.digest:
+            if not _DIGEST.fullmatch(digest):
+                raise ValueError("a digest must be sha256: and 64 hexadecimal digits")
+        if not self.scopes or not set(self.scopes) <= set(SCOPES):
+            raise ValueError(f"scopes must be a list of some of {', '.join(SCOPES)}")
+        if not all(_unset_or_within(quota, 1, MAX_QUOTA) for quota in (self.rpm, self.tpm)):
+            raise ValueError("rpm and tpm must be whole numbers above 0")
+        if not MIN_WEIGHT <= self.weight <= MAX_WEIGHT:
+            raise ValueError(f"weight must be from {MIN_WEIGHT} to {MAX_WEIGHT}")
+        for expiry in self.expires, self.old_expires:
+            if not _unset_or_within(expiry, 0, MAX_TIME):
+                raise ValueError("an expiry must be a Unix time")
 
-        rules = {
-            f"name must be {NAME_RULE}": NAME.fullmatch(self.name),
-            "a digest must be sha256: and 64 hexadecimal digits": _DIGEST.fullmatch(self.digest)
-            and (self.old_digest is None or _DIGEST.fullmatch(self.old_digest)),
-            f"scopes must be a list of some of {', '.join(SCOPES)}": self.scopes
-            and set(self.scopes) <= set(SCOPES),
-            "rpm and tpm must be whole numbers above 0": whole(self.rpm, 1, MAX_QUOTA)
-            and whole(self.tpm, 1, MAX_QUOTA),
-            f"weight must be from {MIN_WEIGHT} to {MAX_WEIGHT}": MIN_WEIGHT
-            <= self.weight
-            <= MAX_WEIGHT,
-            "an expiry must be a Unix time": whole(self.expires, 0, 2**37)
-            and whole(self.old_expires, 0, 2**37),
-        }
-        for rule, holds in rules.items():
-            if not holds:
-                raise ValueError(rule)
+
+def _unset_or_within(value: object, low: int, high: int) -> bool:
+    return value is None or (type(value) is int and low <= value <= high)
 
 
 def read_keys(path: Path) -> dict[str, Key]:
-    if not os.path.lexists(path) and os.access(
-        next(filter(os.path.exists, path.absolute().parents)), os.X_OK
-    ):
-        return {}  # truly missing, not merely in a folder that we may not enter
+    """The keys by name. A missing file holds none."""
+    if _is_missing(path):
+        return {}
     text = read_text(path, "the key file")
     try:
         document = json.loads(text)
-        if not isinstance(document, dict) or not isinstance(document.get("keys"), list):
-            raise ValueError("it must be an object with version and a list of keys")
-        if type(version := document.get("version")) is int and version > FORMAT_VERSION:
-            raise SetupError(
-                f"the key file {path} is in format version {version}, from a later release; upgrade seatgate"
-            )
-        if version != FORMAT_VERSION:
-            raise ValueError(f"version must be the number {FORMAT_VERSION}")
-        keys = [_key(entry, index) for index, entry in enumerate(document["keys"], 1)]
-        names = {key.name for key in keys} - {DEFAULT_KEY}
-        if not len(keys) == len(names) == len({key.digest for key in keys}):
-            raise ValueError(f"a name or digest stands twice, or a key is named {DEFAULT_KEY}")
+        _check_version(document, path)
+        return _parse_keys(document["keys"])
     except (ValueError, RecursionError) as error:
-        raise SetupError(
-            f"the key file {path} is broken ({error}); mend it or restore a copy"
-        ) from None
-    return {key.name: key for key in keys}
+        cause = f"the key file {path} is broken ({error})"
+        raise SetupError(cause, "correct it or restore a copy") from None
 
 
-def _key(entry: Any, index: int) -> Key:
+def _is_missing(path: Path) -> bool:
+    """Truly missing, and not merely in a folder that we may not enter."""
+    if os.path.lexists(path):
+        return False
+    nearest_folder = next(filter(os.path.exists, path.absolute().parents))
+    return os.access(nearest_folder, os.X_OK)
+
+
+def _check_version(document: Any, path: Path) -> None:
+    if not isinstance(document, dict) or not isinstance(document.get("keys"), list):
+        raise ValueError("it must be an object with version and a list of keys")
+    version = document.get("version")
+    if type(version) is int and version > FORMAT_VERSION:
+        cause = f"the key file {path} is in format version {version}, from a later release"
+        raise SetupError(cause, "upgrade seatgate")
+    if version != FORMAT_VERSION:
+        raise ValueError(f"version must be the number {FORMAT_VERSION}")
+
+
+def _parse_keys(entries: list[Any]) -> dict[str, Key]:
+    keys: dict[str, Key] = {}
+    digests = set()
+    for position, entry in enumerate(entries, 1):
+        try:
+            key = _parse_key(entry)
+        except ValueError as problem:
+            raise ValueError(f"key {position}: {problem}") from None
+        if key.name == DEFAULT_KEY:
+            raise ValueError(f"key {position}: the name {DEFAULT_KEY} belongs to FRONT_TOKEN")
+        if key.name in keys or key.digest in digests:
+            raise ValueError(f"key {position}: an earlier key has the same name or digest")
+        keys[key.name] = key
+        digests.add(key.digest)
+    return keys
+
+
+def _parse_key(entry: Any) -> Key:
     try:
-        if odd := (entry.keys() - {each.name for each in fields(Key)}) or (
-            {"name", "digest", "scopes"} - entry.keys()
-        ):
-            raise ValueError(
-                f"the field {min(odd)!r} is {'unknown' if min(odd) in entry else 'missing'}"
-            )
-        return Key(**entry | {"scopes": tuple(scope.lower() for scope in entry["scopes"])})
-    except ValueError as rule:
-        raise ValueError(f"key {index}: {rule}") from None
+        unknown = entry.keys() - {field.name for field in fields(Key)}
+        if unknown:
+            raise ValueError(f"the field {min(unknown)!r} is unknown")
+        missing = {"name", "digest", "scopes"} - entry.keys()
+        if missing:
+            raise ValueError(f"the field {min(missing)!r} is missing")
+        scopes = tuple(scope.lower() for scope in entry["scopes"])
+        return Key(**entry | {"scopes": scopes})
     except (TypeError, AttributeError):
-        raise ValueError(
-            f"key {index}: name, digests and scopes must be strings, and weight a number"
-        ) from None
+        raise ValueError("name, digests and scopes must be strings, and weight a number") from None
 
 
 @contextmanager
 def editing_keys(path: Path) -> Iterator[dict[str, Key]]:
-    """Read, change and replace the file, one command at a time. A crash leaves the old file or the new one."""
+    """Read, change and replace the file. A crash leaves either the old file or the new one."""
     path = path.resolve()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         folder = os.open(path.parent, os.O_RDONLY)
         try:
-            fcntl.flock(folder, fcntl.LOCK_EX)  # on the folder, since the file itself is replaced
+            # One command at a time. The lock is on the folder, since the file is replaced.
+            fcntl.flock(folder, fcntl.LOCK_EX)
             keys = read_keys(path)
             yield keys
-            _replace(
-                path, {"version": FORMAT_VERSION, "keys": [asdict(key) for key in keys.values()]}
-            )
+            entries = [asdict(key) for key in keys.values()]
+            _replace(path, {"version": FORMAT_VERSION, "keys": entries})
             os.fsync(folder)
         finally:
             os.close(folder)
     except OSError as error:
-        raise SetupError(
-            f"cannot write the key file {path}: {error.strerror}; it is unchanged"
-        ) from None
+        cause = f"cannot write the key file {path} ({error.strerror}), so it is unchanged"
+        raise SetupError(cause, "check its folder's permissions and free space") from None
 
 
 def _replace(path: Path, document: object) -> None:
     draft = path.with_name(f".{path.name}.new")
     draft.unlink(missing_ok=True)
-    with open(
-        os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8"
-    ) as file:
-        if (
-            os.geteuid() == 0
-        ):  # root edits on behalf of the service, which must still be able to read the file
-            owner = (path if path.exists() else path.parent).stat()
-            os.fchown(file.fileno(), owner.st_uid, owner.st_gid)
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    with open(descriptor, "w", encoding="utf-8") as file:
+        # Root edits on behalf of the service, which must still be able to read the file.
+        if os.geteuid() == 0:
+            owned = path if path.exists() else path.parent
+            status = owned.stat()
+            os.fchown(descriptor, status.st_uid, status.st_gid)
         file.write(json.dumps(document, indent=2) + "\n")
         file.flush()
-        os.fsync(file.fileno())
+        os.fsync(descriptor)
     draft.replace(path)

@@ -20,7 +20,7 @@ class Bucket:
     at: float = 0.0
 
     def take(self, amount: int, per_minute: int, now: float) -> float:
-        """Take `amount` and return 0, or take nothing and return the seconds until it can be had."""
+        """Take `amount` and return 0, or take nothing and return the seconds to wait."""
         self.used = max(0.0, self.used - (now - self.at) * per_minute / 60)
         self.at = now
         # More than the whole quota passes when the bucket is full; it could never pass otherwise.
@@ -45,8 +45,8 @@ class Quotas:
         with self._lock:
             wait = self._buckets[name, unit].take(amount, per_minute, self._clock())
         if wait:
-            message = f"key {name} is over its quota of {per_minute} {unit} a minute; retry in {wait:.1f} s"
-            raise Refusal(_REASONS[unit], message, retry_after=wait)
+            cause = f"key {name} is over its quota of {per_minute} {unit} a minute"
+            raise Refusal(_REASONS[unit], cause, f"retry in {wait:.1f} s", retry_after=wait)
 
     def refund(self, name: str, unit: str, amount: int) -> None:
         with self._lock:
@@ -60,10 +60,11 @@ class Quotas:
 
 
 class QuotaCharge:
-    """One request's draw on its key's quotas. The request itself is refunded on exit unless it was `kept`."""
+    """One request's draw on its key's quotas. The request is refunded on exit unless `kept`."""
 
     def __init__(self, quotas: Quotas, key: Key) -> None:
-        self._quotas, self._key = quotas, key
+        self._quotas = quotas
+        self._key = key
         self.kept = False
 
     def __enter__(self) -> "QuotaCharge":

@@ -1,6 +1,7 @@
-"""Where a request's head and body end, and what the body decodes to. Takes a stream; touches no socket.
+"""Where a request's head and body end, and what the body decodes to. Touches no socket.
 
-Whatever two HTTP programs might read differently is refused, not repaired.
+Whatever two HTTP programs might read differently is refused, not repaired. `http.server` would
+accept much of that, which is why it does not read the requests.
 """
 
 import re
@@ -48,55 +49,54 @@ class Head(NamedTuple):
     @property
     def keeps_alive(self) -> bool:
         options = self.headers.get("connection", "").lower()
-        return "close" not in options and (self.version == "HTTP/1.1" or "keep-alive" in options)
+        if "close" in options:
+            return False
+        return self.version == "HTTP/1.1" or "keep-alive" in options
 
 
-def _malformed(problem: str) -> Refusal:
-    return Refusal("bad_request", problem)
-
-
-def _too_large(limit: int) -> Refusal:
-    return Refusal(
-        "body_too_large",
-        f"body over {limit >> 20} MiB",
-        "send a shorter state or fewer questions",
-        terse=True,
-    )
+def _malformed(cause: str, remedy: str) -> Refusal:
+    return Refusal("bad_request", cause, remedy)
 
 
 def read_head(stream: BufferedIOBase) -> Head:
-    """`http.server` would accept much that this refuses, so it is not asked to read the same lines again."""
     line = _read_line(stream, MAX_HEAD_BYTES)
     if line in _EMPTY_LINES:  # some clients end a body with a spare one
         line = _read_line(stream, MAX_HEAD_BYTES)
-    if not (start := _REQUEST_LINE.fullmatch(line)):
-        raise _malformed("the request line must read METHOD /path HTTP/1.1")
-    return Head(start[1], start[2], start[3], _read_fields(stream, MAX_HEAD_BYTES - len(line)))
+    request_line = _REQUEST_LINE.fullmatch(line)
+    if not request_line:
+        raise _malformed("the request line is malformed", "send METHOD /path HTTP/1.1")
+    method, target, version = request_line.groups()
+    return Head(method, target, version, _read_fields(stream, MAX_HEAD_BYTES - len(line)))
 
 
-def _read_line(stream: BufferedIOBase, room: int) -> str:
-    if len(line := stream.readline(room + 1)) > room:
-        raise Refusal(
-            "head_too_large", f"the request line and headers must fit {MAX_HEAD_BYTES >> 10} KiB"
-        )
+def _read_line(stream: BufferedIOBase, max_bytes: int) -> str:
+    line = stream.readline(max_bytes + 1)
+    if len(line) > max_bytes:
+        cause = f"the request line and headers are over {MAX_HEAD_BYTES >> 10} KiB"
+        raise Refusal("head_too_large", cause, "send fewer or shorter headers")
     return line.decode("latin-1")
 
 
-def _read_fields(stream: BufferedIOBase, room: int) -> dict[str, str]:
+def _read_fields(stream: BufferedIOBase, bytes_left: int) -> dict[str, str]:
     headers: dict[str, str] = {}
     for _ in range(MAX_HEADERS + 1):
-        if (line := _read_line(stream, room)) in _EMPTY_LINES:
+        line = _read_line(stream, bytes_left)
+        if line in _EMPTY_LINES:
             return headers
-        room -= len(line)
-        if not (field := _FIELD.fullmatch(line)):
-            raise _malformed(
-                "each header must be one line that reads Name: value, and an empty line must follow"
-            )
-        name, value = field[1].lower(), field[2].strip(" \t")
-        if name in headers and name in _SINGLE_FIELDS:
-            raise _malformed(f"send the {name} header once")
-        headers[name] = f"{headers[name]}, {value}" if name in headers else value
-    raise Refusal("head_too_large", f"send at most {MAX_HEADERS} headers")
+        bytes_left -= len(line)
+        field = _FIELD.fullmatch(line)
+        if not field:
+            remedy = "send each as one line that reads Name: value, and then an empty line"
+            raise _malformed("a header is malformed", remedy)
+        name = field[1].lower()
+        value = field[2].strip(" \t")
+        if name not in headers:
+            headers[name] = value
+        elif name in _SINGLE_FIELDS:
+            raise _malformed(f"the {name} header is repeated", "send it once")
+        else:
+            headers[name] += f", {value}"
+    raise Refusal("head_too_large", f"there are over {MAX_HEADERS} headers", "send fewer")
 
 
 def body_length(head: Head) -> int | None:
@@ -104,12 +104,14 @@ def body_length(head: Head) -> int | None:
     headers = head.headers
     if "transfer-encoding" in headers:
         if "content-length" in headers:
-            raise _malformed("send either Content-Length or Transfer-Encoding, not both")
+            raise _malformed("both Content-Length and Transfer-Encoding are set", "send only one")
         if headers["transfer-encoding"].lower() != "chunked" or head.version != "HTTP/1.1":
-            raise _malformed("the only Transfer-Encoding is chunked, in HTTP/1.1")
+            remedy = "send chunked in HTTP/1.1, or a Content-Length"
+            raise _malformed("this Transfer-Encoding is not supported", remedy)
         return None
-    if not _LENGTH.fullmatch(length := headers.get("content-length", "0")):
-        raise _malformed("Content-Length must be plain digits")
+    length = headers.get("content-length", "0")
+    if not _LENGTH.fullmatch(length):
+        raise _malformed("Content-Length is malformed", "send plain digits")
     return int(length)
 
 
@@ -119,57 +121,67 @@ def content_encoding(headers: dict[str, str]) -> str | None:
         return None
     if encoding in ENCODINGS:
         return encoding
-    problem = f"Content-Encoding must be absent or one of: {', '.join(ENCODINGS)}"
+    supported = ", ".join(ENCODINGS)
     if encoding == "zstd":
-        problem = "this Python has no zstd: pass compression=False to the SDK client, or run seatgate on Python 3.14"
-    raise Refusal(
-        "unsupported_encoding", problem, extra_headers={"Accept-Encoding": ", ".join(ENCODINGS)}
-    )
+        cause = "the gateway's Python has no zstd"
+        remedy = "pass compression=False to the SDK client, or run seatgate on Python 3.14"
+    else:
+        cause = "this Content-Encoding is not supported"
+        remedy = f"leave it out or use one of: {supported}"
+    accepted = {"Accept-Encoding": supported}
+    raise Refusal("unsupported_encoding", cause, remedy, extra_headers=accepted)
 
 
 def claim(size: int, already: int, limit: int, reserve: Reserve) -> None:
+    """Ask for `size` more bytes of a body that has `already` some."""
     if already + size > limit:
-        raise _too_large(limit)
+        remedy = "send a shorter state or fewer questions"
+        raise Refusal("body_too_large", f"body over {limit >> 20} MiB", remedy, terse=True)
     reserve(size)
 
 
 def read_exactly(stream: BufferedIOBase, length: int) -> bytes:
-    if len(data := stream.read(length)) < length:
-        raise _malformed("the body is shorter than its declared length")
+    data = stream.read(length)
+    if len(data) < length:
+        raise _malformed("the body is shorter than its declared length", "send all of it")
     return data
 
 
 def read_chunked(stream: BufferedIOBase, limit: int, reserve: Reserve) -> bytes:
     body = bytearray()
     for _ in range(MAX_CHUNKS):
-        if not (match := _CHUNK_SIZE.fullmatch(stream.readline(256))):
-            raise _malformed("a chunk must start with its size in hexadecimal, then CRLF")
-        if not (size := int(match[1], 16)):
+        size_line = _CHUNK_SIZE.fullmatch(stream.readline(256))
+        if not size_line:
+            raise _malformed("a chunk's size is malformed", "send it in hexadecimal, then CRLF")
+        size = int(size_line[1], 16)
+        if size == 0:
             _read_fields(stream, MAX_HEAD_BYTES)  # trailers, which nothing uses
             return bytes(body)
         claim(size, len(body), limit, reserve)
         body += read_exactly(stream, size)
         if stream.read(2) != b"\r\n":
-            raise _malformed("a chunk must end with CRLF")
-    raise _malformed(f"the body has over {MAX_CHUNKS} chunks; send larger ones")
+            raise _malformed("a chunk does not end where its size says", "end it with CRLF")
+    raise _malformed(f"the body has over {MAX_CHUNKS} chunks", "send larger ones")
 
 
 def decompress(data: bytes, encoding: str, limit: int, reserve: Reserve) -> bytes:
-    """In steps, each reserved before the next, or many tiny bodies could inflate at once past every bound."""
+    """Each step is reserved before the next, or many tiny bodies could inflate past all bounds."""
     body = bytearray()
     with suppress(*_DECOMPRESSION_ERRORS):
         for _ in range(MAX_FRAMES):
             decompressor = _DECOMPRESSORS[encoding]()
-            while not decompressor.eof and (step := decompressor.decompress(data, STEP_BYTES)):
+            while not decompressor.eof:
+                step = decompressor.decompress(data, STEP_BYTES)
+                if not step:
+                    break
                 claim(len(step), len(body), limit, reserve)
                 body += step
-                data = getattr(
-                    decompressor, "unconsumed_tail", b""
-                )  # zlib hands back what zstd keeps
+                # zlib hands back the input that it has not used yet; zstd keeps it.
+                data = getattr(decompressor, "unconsumed_tail", b"")
             if not decompressor.eof:
                 break
-            if not (data := decompressor.unused_data):
+            data = decompressor.unused_data
+            if not data:
                 return bytes(body)
-    raise _malformed(
-        f"the body is not whole {encoding} data in at most {MAX_FRAMES} frames; check Content-Encoding"
-    )
+    cause = f"the body is not whole {encoding} data in at most {MAX_FRAMES} frames"
+    raise _malformed(cause, "check Content-Encoding")

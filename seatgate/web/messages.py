@@ -15,10 +15,8 @@ class Request:
     path: str
     query: str
     headers: dict[str, str]  # by lower-case name
-    read_body: Callable[
-        [int, Reserve], bytes
-    ]  # takes the limit; nothing is read until it is called
-    gone: Callable[[], bool]
+    read_body: Callable[[int, Reserve], bytes]  # takes the limit; until then nothing is read
+    gone: Callable[[], bool]  # whether the caller has hung up
 
 
 @dataclass
@@ -34,6 +32,6 @@ def json_reply(value: object, status: int = 200) -> Reply:
 
 
 def refusal_reply(refusal: Refusal) -> Reply:
-    return Reply(
-        refusal.status, json.dumps(refusal.body()).encode(), headers=dict(refusal.headers())
-    )
+    reply = json_reply(refusal.body(), refusal.status)
+    reply.headers.update(refusal.headers())
+    return reply

@@ -1,4 +1,4 @@
-"""Threads that stay a while after their task, since starting one costs a good part of a small request."""
+"""Threads that wait a while for another task, since starting one slows a small request."""
 
 import threading
 from collections import deque
@@ -11,7 +11,10 @@ Task = Callable[[], object]
 
 
 class Threads:
-    """Every task starts at once; its owner bounds their number. Unlike an executor's, these never delay an exit."""
+    """Every task starts at once, so the owner must bound their number.
+
+    Unlike an executor's threads, these never delay the program's exit.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -1,4 +1,7 @@
-"""Socket I/O under one deadline. A socket's own timeout starts anew with each byte, so a trickle never meets it."""
+"""Socket I/O under one deadline.
+
+A socket's own timeout starts anew with each byte, so a trickle never meets it.
+"""
 
 import io
 import select
@@ -29,16 +32,19 @@ class TimedSocket(io.RawIOBase):
         self.sock.sendall(data)
 
     def shows(self, events: int) -> bool:
-        """Whether the socket has any of these `poll` events now. `select` would fail on a high descriptor."""
-        if (descriptor := self.sock.fileno()) < 0:
+        """Whether any of these `poll` events is there now. `select` fails on high descriptors."""
+        descriptor = self.sock.fileno()
+        if descriptor < 0:
             return True
         poller = select.poll()
         poller.register(descriptor, events)
         return bool(poller.poll(0))
 
     def _apply_time_left(self) -> None:
-        if (left := self._deadline - time.monotonic()) <= 0:
+        left = self._deadline - time.monotonic()
+        if left <= 0:
             raise TimeoutError
-        # Setting a timeout is a system call that gives up the interpreter's lock, and it is usually right already.
-        if not left <= (self.sock.gettimeout() or 0) <= left + SLACK_SECONDS:
+        # Setting a timeout costs a system call, and the current one is usually close enough.
+        current = self.sock.gettimeout() or 0
+        if not left <= current <= left + SLACK_SECONDS:
             self.sock.settimeout(left + SLACK_SECONDS / 2)
