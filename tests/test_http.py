@@ -279,7 +279,7 @@ def test_a_steady_trickle_does_not_extend_a_deadline(rig, monkeypatch, start):
         sock.sendall(start)
         eventually(lambda: sock.send(b"a") and select.select([sock], [], [], 0)[0])
         assert read_reply(sock).status == 408
-    assert rig.services.snapshot()["buffered_bytes"] == 0
+    assert rig.snapshot()["buffered_bytes"] == 0
 
 
 def test_an_idle_connection_is_closed(rig, monkeypatch):
@@ -294,7 +294,7 @@ def test_buffered_bytes_are_capped(rigs):
     with ExitStack() as stack:
         for _ in range(3):
             stack.enter_context(rig.connect()).sendall(post(f"{AUTH}Content-Length: {4 << 20}\r\n"))
-        eventually(lambda: rig.services.snapshot()["buffered_bytes"] == 12 << 20)
+        eventually(lambda: rig.snapshot()["buffered_bytes"] == 12 << 20)
         assert reason(rig.post(ASK, questions())) == "key_backlog"
     eventually(lambda: rig.post(ASK, questions()).ok)
 
@@ -340,7 +340,7 @@ def test_a_bug_is_a_json_500_whose_message_stays_out_of_the_log(rig, monkeypatch
     assert reason(rig.post(ASK, questions(1, "confidential"))) == "internal_error"
     assert rig.logged(1, "internal_error")[0]["kind"] == "ZeroDivisionError"
     assert "confidential" not in rig.log_text()
-    assert rig.services.snapshot()["buffered_bytes"] == 0
+    assert rig.snapshot()["buffered_bytes"] == 0
 
 
 def test_starting_needs_no_name_lookup(rigs, monkeypatch):

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from seatgate.access.keyfile import Key
 from seatgate.errors import Refusal
 
 _REASONS = {"requests": "request_quota", "tokens": "token_quota"}
@@ -57,26 +56,3 @@ class Quotas:
         with self._lock:
             for entry in [entry for entry in self._buckets if entry[0] not in names]:
                 del self._buckets[entry]
-
-
-class QuotaCharge:
-    """One request's draw on its key's quotas. The request is refunded on exit unless `kept`."""
-
-    def __init__(self, quotas: Quotas, key: Key) -> None:
-        self._quotas = quotas
-        self._key = key
-        self.kept = False
-
-    def __enter__(self) -> "QuotaCharge":
-        self._quotas.spend(self._key.name, "requests", 1, self._key.rpm)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self.kept:
-            self._quotas.refund(self._key.name, "requests", 1)
-
-    def spend(self, tokens: int) -> None:
-        self._quotas.spend(self._key.name, "tokens", tokens, self._key.tpm)
-
-    def refund(self, tokens: int) -> None:
-        self._quotas.refund(self._key.name, "tokens", tokens)
