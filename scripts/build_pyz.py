@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Build dist/seatgate.pyz and its checksum. The same sources give the same bytes, on any machine and Python."""
+"""Build dist/seatgate.pyz and its checksum. The same sources always give the same bytes."""
 
 import argparse
 import hashlib
@@ -14,34 +14,33 @@ SHEBANG = b"#!/usr/bin/env python3\n"
 
 
 def members() -> dict[str, bytes]:
-    """What the wheel holds. All of it is text, whose line ends git may have changed in this checkout."""
+    """The files that the wheel holds too, by name."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
     patterns = ["*.py", *project["tool"]["setuptools"]["package-data"]["*"]]
-    found = [
-        path
-        for package in PACKAGES
-        for pattern in patterns
-        for path in (ROOT / package).rglob(pattern)
-    ]
-    files = {
-        path.relative_to(ROOT).as_posix(): path.read_bytes().replace(b"\r\n", b"\n")
-        for path in [ROOT / "LICENSE", *found]
-        if not path.name.startswith(".")
-    }
-    return files | {"__main__.py": files["seatgate/__main__.py"]}
+    paths = [ROOT / "LICENSE"]
+    for package in PACKAGES:
+        for pattern in patterns:
+            paths += (ROOT / package).rglob(pattern)
+    files = {}
+    for path in paths:
+        if not path.name.startswith("."):
+            # All of it is text, whose line ends git may have changed in this checkout.
+            files[path.relative_to(ROOT).as_posix()] = path.read_bytes().replace(b"\r\n", b"\n")
+    files["__main__.py"] = files["seatgate/__main__.py"]
+    return files
 
 
 def archive(files: dict[str, bytes]) -> bytes:
-    """Uncompressed, because builds of zlib differ, and without bytecode, because versions of Python do."""
+    """Neither compressed nor compiled, since builds of zlib and versions of Python differ."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as zipped:
         for name in sorted(files):
             entry = zipfile.ZipInfo(name, date_time=(1980, 1, 1, 0, 0, 0))
-            entry.create_system, entry.external_attr = 3, 0o100644 << 16  # Unix, rw-r--r--
+            entry.create_system = 3  # Unix
+            entry.external_attr = 0o100644 << 16  # rw-r--r--
             zipped.writestr(entry, files[name])
-    return (
-        SHEBANG + buffer.getvalue()
-    )  # offsets start after the first line, so it may be edited to name a Python
+    # Offsets start after the first line, so that it may be edited to name a Python.
+    return SHEBANG + buffer.getvalue()
 
 
 def main() -> None:

@@ -90,7 +90,10 @@ def test_the_first_line_may_be_edited(pyz, tmp_path, line):
 
 
 def test_an_older_python_gets_one_line(pyz):
-    as_3_10 = "import runpy, sys; sys.version_info = (3, 10, 0); runpy.run_path(sys.argv[1], run_name='__main__')"
+    as_3_10 = (
+        "import runpy, sys; sys.version_info = (3, 10, 0); "
+        "runpy.run_path(sys.argv[1], run_name='__main__')"
+    )
     result = run(*BARE_PYTHON, "-c", as_3_10, pyz)
     assert result.returncode == 2
     assert result.stderr == "seatgate: this is Python 3.10; run it with Python 3.11 or later\n"
@@ -98,12 +101,8 @@ def test_an_older_python_gets_one_line(pyz):
 
 def test_the_demo_and_the_page_work_from_the_one_file(pyz, tmp_path):
     with Process([*BARE_PYTHON, pyz, "demo"], tmp_path / "demo", FRONT_TOKEN=TOKEN) as demo:
-        assert (
-            call(
-                demo.url + "/decide", decision() | {"state": "The checkout page is down."}
-            ).status_code
-            == 200
-        )
+        request = decision() | {"state": "The checkout page is down."}
+        assert call(demo.url + "/decide", request).status_code == 200
         assert "<script" in call(demo.url + "/ui").text
         assert demo.stop() == 0
 

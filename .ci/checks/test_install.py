@@ -1,6 +1,7 @@
 """Every way to install gives every command, away from the checkout and without a network.
 
-Needs git, unshare and ip, an index that serves setuptools, and SEATGATE_PYTHONS: interpreters, with spaces between.
+Needs git, unshare and ip, an index that serves setuptools, and SEATGATE_PYTHONS: interpreters,
+with spaces between.
 """
 
 import json
@@ -108,26 +109,8 @@ def test_each_python_builds_the_same_pyz_and_runs_it(python, checkout, pyz, tmp_
 
 def test_building_and_every_command_need_only_loopback(tmp_path):
     inside = 'ip link set lo up && ip -brief link show up && exec "$@"'
-    again = [
-        sys.executable,
-        "-m",
-        "pytest",
-        __file__,
-        "-k",
-        "each_python",
-        "--basetemp",
-        tmp_path / "inside",
-    ]
-    output = run(
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "sh",
-        "-c",
-        inside,
-        "sh",
-        *again,
-        SEATGATE_PYTHONS=sys.executable,
-    )
+    offline = ["unshare", "--map-root-user", "--net", "sh", "-c", inside, "sh"]
+    again = [sys.executable, "-m", "pytest", __file__, "-k", "each_python"]
+    output = run(*offline, *again, "--basetemp", tmp_path / "in", SEATGATE_PYTHONS=sys.executable)
     assert [line.split()[0] for line in output.splitlines() if ",UP," in line] == ["lo"]
     assert "1 passed" in output

@@ -1,7 +1,7 @@
-"""The manifests against their schemas and each other, and the pod's own commands on loopback. No cluster is involved.
+"""The manifests against their schemas and each other, and the pod's own commands on loopback.
 
-Needs kubernetes-validate, cloudcoil.models.keda and cloudcoil.models.prometheus_operator, the last two being
-models generated from the CRDs.
+No cluster is involved. Needs kubernetes-validate, cloudcoil.models.keda and
+cloudcoil.models.prometheus_operator, the last two being models generated from the CRDs.
 """
 
 import copy
@@ -91,14 +91,11 @@ def test_a_wrong_field_is_caught(kind, place, field, value):
 
 
 def test_the_pod_is_wired_through_the_relay_on_loopback():
-    [pair] = load_settings(variables("gateway")).replicas
-    assert pair.shim == f"http://127.0.0.1:{flags('shim')['--port']}"
-    assert (
-        pair.vllm
-        == f"http://127.0.0.1:{flags('vllm')['--port']}"
-        == CONTAINERS["vllm-metrics"]["args"][2]
-    )
-    assert flags("shim")["--vllm"] == f"http://127.0.0.1:{pair.relay_port}"
+    [replica] = load_settings(variables("gateway")).replicas
+    assert replica.shim == f"http://127.0.0.1:{flags('shim')['--port']}"
+    assert replica.vllm == f"http://127.0.0.1:{flags('vllm')['--port']}"
+    assert replica.vllm == CONTAINERS["vllm-metrics"]["args"][2]
+    assert flags("shim")["--vllm"] == f"http://127.0.0.1:{replica.relay_port}"
     assert flags("shim")["--host"] == flags("vllm")["--host"] == "127.0.0.1"
     assert POD["enableServiceLinks"] is False
 
@@ -107,37 +104,30 @@ def test_the_sidecars_and_the_grace_outlast_the_drain():
     assert [each["name"] for each in POD["containers"]] == ["gateway"]
     assert {each["restartPolicy"] for each in POD["initContainers"]} == {"Always"}
     pause = CONTAINERS["gateway"]["lifecycle"]["preStop"]["sleep"]["seconds"]
-    assert (
-        POD["terminationGracePeriodSeconds"]
-        > pause + load_settings(variables("gateway")).drain_seconds
-    )
+    drain = load_settings(variables("gateway")).drain_seconds
+    assert POD["terminationGracePeriodSeconds"] > pause + drain
 
 
 def test_the_manifests_agree_on_names_ports_and_limits():
-    settings, monitor = load_settings(variables("gateway")), KINDS["PodMonitor"]["spec"]
-    service, policy, scaling = (
-        KINDS[kind]["spec"] for kind in ("Service", "NetworkPolicy", "ScaledObject")
-    )
+    settings = load_settings(variables("gateway"))
+    monitor = KINDS["PodMonitor"]["spec"]
+    service = KINDS["Service"]["spec"]
+    policy = KINDS["NetworkPolicy"]["spec"]
+    scaling = KINDS["ScaledObject"]["spec"]
     labels = TEMPLATE["metadata"]["labels"]
-    assert (
-        labels
-        == service["selector"]
-        == monitor["selector"]["matchLabels"]
-        == policy["podSelector"]["matchLabels"]
-    )
+    assert labels == service["selector"]
+    assert labels == monitor["selector"]["matchLabels"]
+    assert labels == policy["podSelector"]["matchLabels"]
     assert PORTS[service["ports"][0]["targetPort"]] == settings.port
     assert PORTS["vllm-metrics"] == int(CONTAINERS["vllm-metrics"]["args"][1])
     assert {each["port"] for each in monitor["podMetricsEndpoints"]} == PORTS.keys()
-    assert {port["port"] for rule in policy["ingress"] for port in rule["ports"]} == set(
-        PORTS.values()
-    )
+    allowed = {port["port"] for rule in policy["ingress"] for port in rule["ports"]}
+    assert allowed == set(PORTS.values())
     assert scaling["scaleTargetRef"]["name"] == KINDS["Deployment"]["metadata"]["name"]
     assert int(scaling["triggers"][0]["metadata"]["threshold"]) == settings.max_calls
-    scrapes = yaml.safe_load((ROOT / "configs/prometheus/prometheus.yml").read_text())[
-        "scrape_configs"
-    ]
+    prometheus = yaml.safe_load((ROOT / "configs/prometheus/prometheus.yml").read_text())
     jobs = [each["relabelings"][-1]["replacement"] for each in monitor["podMetricsEndpoints"]]
-    assert jobs == [scrape["job_name"] for scrape in scrapes]
+    assert jobs == [scrape["job_name"] for scrape in prometheus["scrape_configs"]]
 
 
 @pytest.mark.parametrize("probe", ["startupProbe", "livenessProbe"])

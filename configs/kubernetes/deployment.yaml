@@ -81,7 +81,7 @@ spec:
             - -c
             - |
               import sys
-              from seatgate.backend.client import Client, TransportError
+              from seatgate.web.client import Client, TransportError
               from seatgate.web.messages import Reply
               from seatgate.web.server import Server, listen
 

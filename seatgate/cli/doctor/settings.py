@@ -1,0 +1,72 @@
+"""Checks of the settings and of the files that they name. None needs a running server."""
+
+import ipaddress
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from seatgate.access.keyring import Keyring
+from seatgate.app.gateway import load_tls
+from seatgate.cli.doctor.finding import Finding, failure, ok, setup_failure, warning
+from seatgate.config import Settings
+from seatgate.errors import SetupError
+from seatgate.web.framing import ENCODINGS
+
+
+def check_settings(settings: Settings) -> Iterator[Finding]:
+    address = f"{settings.bind} port {settings.port}"
+    yield ok("settings", f"{len(settings.replicas)} replica(s), to be served at {address}")
+    yield _check_keys(settings)
+    for check, path in ("key file", settings.keys), ("token file", settings.token_file):
+        if path and os.path.exists(path):
+            yield _check_private(check, path)
+    yield _check_exposure(settings)
+    yield _check_zstd()
+
+
+def _check_keys(settings: Settings) -> Finding:
+    try:
+        return ok("keys", f"{len(Keyring(settings).keys)} key(s)")
+    except SetupError as error:
+        return setup_failure("keys", error)
+
+
+def _check_private(check: str, path: Path) -> Finding:
+    mode = stat.S_IMODE(path.stat().st_mode)
+    if mode & (stat.S_IRWXO | stat.S_IWGRP):
+        problem = f"{path} is open to other users (mode {mode:04o})"
+        return failure(check, problem, f"chmod 600 {path}")
+    return ok(check, f"{path} is closed to other users")
+
+
+def _check_exposure(settings: Settings) -> Finding:
+    try:
+        if load_tls(settings):
+            return ok("exposure", "TLS is on")
+    except SetupError as error:
+        return setup_failure("exposure", error)
+    if _is_loopback(settings.bind):
+        return ok("exposure", "plain HTTP, on loopback only")
+    return warning(
+        "exposure",
+        f"tokens and states cross the network in plain HTTP, since bind is {settings.bind}",
+        "set tls_cert and tls_key, or bind to 127.0.0.1 behind a TLS proxy",
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _check_zstd() -> Finding:
+    if "zstd" in ENCODINGS:
+        return ok("zstd", "compressed bodies of the official SDK are accepted")
+    return warning(
+        "zstd",
+        "this Python has none, and the official SDK sends it by default on Python 3.14",
+        "run seatgate on Python 3.14, or pass compression=False to SDK clients",
+    )
