@@ -16,6 +16,7 @@ REASONS: dict[str, tuple[int, Outcome]] = {
     "method_not_allowed": (405, "refused"),
     "slow_sender": (408, "timed_out"),
     "body_too_large": (413, "refused"),
+    "uri_too_long": (414, "refused"),
     "unsupported_encoding": (415, "refused"),
     "expectation_failed": (417, "refused"),
     "invalid_request": (422, "refused"),
@@ -23,6 +24,7 @@ REASONS: dict[str, tuple[int, Outcome]] = {
     "max_tokens_exceeded": (422, "refused"),
     "request_quota": (429, "refused"),
     "token_quota": (429, "refused"),
+    "budget_exhausted": (429, "refused"),
     "key_backlog": (429, "refused"),
     "head_too_large": (431, "refused"),
     "caller_left": (499, "abandoned"),
@@ -39,6 +41,10 @@ REASONS: dict[str, tuple[int, Outcome]] = {
     "upstream_timeout": (504, "timed_out"),
     "deadline_exceeded": (504, "timed_out"),
 }
+_API_FIELDS = {
+    *("questions", "decisions", "question", "options", "orderings", "id", "type", "instructions"),
+    *("criteria", "threshold", "effort", "attention_mode", "kwargs", "images", "assets", "input"),
+}
 
 
 @dataclass(eq=False)
@@ -54,13 +60,14 @@ class SetupError(Exception):
 
 @dataclass(eq=False)
 class Refusal(Exception):
-    """Any reply but an answer. The message may quote the caller, so it goes to the caller and nowhere else."""
+    """Any reply but an answer. A 404 or 422 may quote the caller, so logs get `for_log()`."""
 
     reason: str
     cause: str
     remedy: str = ""
     terse: bool = False  # `error` is the cause alone, because clients match on that exact string
     place: Place | None = None
+    summary: str = ""  # the cause in fixed words, for the log, where `cause` quotes the caller
     retry_after: float = 1.0  # sent with 429 and 503
     fields: dict[str, Any] = field(default_factory=dict)
     extra_headers: dict[str, str] = field(default_factory=dict)
@@ -75,6 +82,16 @@ class Refusal(Exception):
     @property
     def outcome(self) -> Outcome:
         return REASONS[self.reason][1]
+
+    def for_log(self) -> str:
+        """Why the request was refused, with none of the caller's text."""
+        if self.summary:
+            return self.summary
+        if self.place is not None:
+            return f"a mistake in {_masked(self.place)}"
+        if self.status in (404, 422):
+            return self.reason.replace("_", " ")
+        return str(self)
 
     def body(self) -> dict[str, Any]:
         """`error` and the counts serve judge clients; `detail` serves System One clients."""
@@ -91,6 +108,14 @@ class Refusal(Exception):
             "retry-after-ms": str(math.ceil(self.retry_after * 1000)),
             **self.extra_headers,
         }
+
+
+def _masked(place: Place) -> str:
+    """The path, with a star for each name that the caller chose."""
+    if place[:1] == ("state",):
+        return "state"
+    steps = [str(step) if isinstance(step, int) or step in _API_FIELDS else "*" for step in place]
+    return ".".join(steps) or "the body"
 
 
 def caller_left() -> Refusal:

@@ -1,4 +1,4 @@
-"""What happened to one request. Every log line and figure derives from this, so it holds no caller's text."""
+"""What happened to one request. Logs and figures derive from it, so it holds no caller's text."""
 
 import traceback
 from collections.abc import Callable
@@ -8,29 +8,37 @@ from typing import Any
 
 from seatgate.errors import Outcome, Refusal
 
-Notify = Callable[
-    [str, str, dict[str, Any]], None
-]  # (level, event, fields): news that belongs to no request
+# Logs news that belongs to no request. It takes a level, an event and its fields.
+Notify = Callable[[str, str, dict[str, Any]], None]
 
 
 @dataclass
 class Record:
-    """Marked while the request is live, and never changed once published. None means that it never happened."""
+    """Filled in while the request is live, and never changed once published.
+
+    None means that it never happened.
+    """
 
     id: str
     route: str | None = None
     key: str | None = None
+    address: str | None = None  # the caller's, or that of a proxy in between
     status: int = 200
     outcome: Outcome = "finished"
     reason: str | None = None
+    cause: str | None = None  # why it got no answer, in words that are safe to log
     replica: str | None = None
+    model_revision: str | None = None
     questions: int | None = None
     calls: int | None = None
     joined_calls: int | None = None
+    retried_calls: int | None = None
     max_prompt_tokens: int | None = None
     total_tokens: int | None = None  # this and the next two are summed over the calls
     shared_head_tokens: int | None = None
     reported_tokens: int | None = None
+    image_tokens: int | None = None
+    charged_tokens: int = 0
     count_ms: float | None = None
     queue_ms: float | None = None
     model_ms: float | None = None
@@ -49,11 +57,8 @@ def milliseconds(start: float, end: float) -> float:
 
 def internal_error(bug: BaseException, notify: Notify) -> Refusal:
     """Log a bug's kind and place, but not its message, which may quote a state."""
-    frames = [
-        f"{PurePath(frame.filename).name}:{frame.lineno}"
-        for frame in traceback.extract_tb(bug.__traceback__)
-    ]
+    stack = traceback.extract_tb(bug.__traceback__)
+    frames = [f"{PurePath(frame.filename).name}:{frame.lineno}" for frame in stack]
     notify("error", "internal_error", {"kind": type(bug).__name__, "at": frames})
-    return Refusal(
-        "internal_error", "the gateway failed; give the operator this reply's X-Request-Id"
-    )
+    remedy = "give the operator this reply's X-Request-Id"
+    return Refusal("internal_error", "the gateway failed", remedy)

@@ -165,7 +165,7 @@ class Rig:
         """An open socket with a request on it, for a caller that will hang up."""
         data = json.dumps(body).encode()
         sock = self.connect()
-        head = f"POST {path} HTTP/1.1\r\nAuthorization: Bearer token-of-{key}\r\nContent-Length: {len(data)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: gateway\r\nAuthorization: Bearer token-of-{key}\r\nContent-Length: {len(data)}\r\n\r\n"
         sock.sendall(head.encode() + data)
         return sock
 

@@ -66,8 +66,8 @@ def test_files_as_people_save_them(load, tmp_path):
         ("", {"FRONT_CAPP": "1"}, "did you mean FRONT_CAP?"),
         ("FRONT_CAP = 1", {}, "did you mean cap in"),
         ("[limits]\ncap = 1", {}, "unknown setting limits"),
-        ("", {"FRONT_TOKEN": " "}, "FRONT_TOKEN must be one line of printable text, not empty"),
-        ("", {"FRONT_CAP": "0"}, "FRONT_CAP must be a whole number from 1"),
+        ("", {"FRONT_TOKEN": " "}, "FRONT_TOKEN has a bad value; it must be one line of printable text, not empty"),
+        ("", {"FRONT_CAP": "0"}, "FRONT_CAP has a bad value; it must be a whole number from 1"),
         ("cap = true", {}, "must be a whole number"),
         ("cap = 1.5", {}, "must be a whole number"),
         ("cap = 1\nCAP = 2", {}, "set twice"),
@@ -97,8 +97,8 @@ def test_a_bad_setting_is_named_in_one_line(load, text, variables, said):
     ("variables", "said"),
     [
         ({}, "there is no key"),
-        ({"FRONT_TOKEN": ""}, "FRONT_TOKEN must be"),
-        ({"FRONT_TOKEN_FILE": "/nonexistent/token"}, "cannot read the token file"),
+        ({"FRONT_TOKEN": ""}, "FRONT_TOKEN has a bad value; it must be"),
+        ({"FRONT_TOKEN_FILE": "/nonexistent/token"}, "the token file does not exist"),
         ({"FRONT_TOKEN": "t", "FRONT_SHIM_FILE": "/nonexistent/shim.py"}, "FRONT_SHIM_FILE"),
         (
             {"FRONT_TOKEN": "t", "FRONT_SHIM_FILE": str(ROOT / "LICENSE")},

@@ -74,6 +74,7 @@ def _request_id(given: str) -> str:
 def _refused(record: Record, refusal: Refusal) -> Reply:
     record.outcome = refusal.outcome
     record.reason = refusal.reason
+    record.cause = refusal.for_log()
     return refusal_reply(refusal)
 
 

@@ -71,7 +71,7 @@ class Registry:
             self._stopped.set()
             self.state = replace(self.state, serving=())
         for replica in self.replicas:
-            replica.tokenizer.interrupt()
+            replica.cancel_counts()
 
     def ready(self) -> FleetState:
         state = self.state
@@ -115,7 +115,7 @@ class Registry:
             news = {} if self._unprobed or self._stopped.is_set() else self._settle_locked()
         for each, trouble in news.items():
             if trouble:  # counts that hang on it would hold every turn at the tokenizer; they go elsewhere instead
-                each.tokenizer.interrupt()
+                each.cancel_counts()
             level, event = ("error", "replica_down") if trouble else ("info", "replica_up")
             self._notify(level, event, {"replica": each.name, "trouble": trouble})
         if news:

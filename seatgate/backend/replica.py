@@ -1,56 +1,71 @@
-"""Talking to one shim and its vLLM. Nothing here puts an address or a caller's text into a 5xx or a health report."""
+"""Talking to one shim and its vLLM. No error from here names an address."""
 
 import re
+from typing import Any
 
 from seatgate.admission.call import Overlong, to_json
 from seatgate.backend.health import Health
 from seatgate.config import ReplicaConfig
 from seatgate.errors import Refusal
-from seatgate.web.client import Client, Response, TransportError
+from seatgate.web.client import Cancel, Client, Response, TransportError
 
 _CONTEXT_LIMIT = re.compile(rb"maximum context length is (\d+)")
+_SEE_HEALTH = "retry, or see /health"
+
+
+class ChatRejected(Exception):
+    """vLLM cannot read the messages, as when an image is broken. That is no fault of vLLM's."""
 
 
 class Replica:
     def __init__(self, config: ReplicaConfig, model: str) -> None:
+        """`model` is the name under which vLLM serves it."""
         self.config = config
-        self.name = config.name
         self.model = model
         self.shim = Client(config.shim)
         self.vllm = Client(config.vllm)
-        self.tokenizer = Client(
-            config.vllm
-        )  # apart, so that counts can be interrupted and completions not
         self.health = Health()
+        self._counts = Cancel()
 
-    def tokenize(self, text: str, seconds: float) -> list[int]:
-        body = to_json({"model": self.model, "prompt": text, "add_special_tokens": False})
-        response = self.tokenizer.request("POST", "/tokenize", body, seconds)
-        if response.status == 400 and (limit := _CONTEXT_LIMIT.search(response.body)):
-            raise Overlong(int(limit[1]) + 1)
-        ids = response.json().get("tokens")
-        if (
-            response.status != 200
-            or not isinstance(ids, list)
-            or not ids
-            or type(ids[0]) is not int
-        ):
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    def tokenize(self, prompt: str | dict[str, Any], seconds: float) -> list[int]:
+        """The ids of a text, or of a chat that is given as the fields of vLLM's /tokenize."""
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        body = to_json({"model": self.model, **fields, "add_special_tokens": False})
+        response = self.vllm.request("POST", "/tokenize", body, seconds, cancel=self._counts)
+        if response.status in (400, 422):
+            limit = _CONTEXT_LIMIT.search(response.body)
+            if limit:
+                raise Overlong(int(limit[1]) + 1)
+            if not isinstance(prompt, str):
+                raise ChatRejected
+        ids = response.json().get("tokens") if response.status == 200 else None
+        if not isinstance(ids, list) or not ids or type(ids[0]) is not int:
             raise TransportError(f"answered /tokenize with status {response.status} and no tokens")
         return ids
 
-    def ask(self, body: bytes, seconds: float) -> Response:
-        """The shim's 200. Its other statuses are about the request, about the seat, or not the caller's business."""
-        response = self.shim.request("POST", "/v1/systemone", body, seconds)
+    def cancel_counts(self) -> None:
+        """Make the counts that are under way fail now, so that they can go to another replica."""
+        under_way = self._counts
+        self._counts = Cancel()
+        under_way.cancel()
+
+    def ask(self, body: bytes, seconds: float, cancel: Cancel | None = None) -> Response:
+        """The shim's 200. Admission has accepted the body, so any other status is our failure."""
+        response = self.shim.request("POST", "/v1/systemone", body, seconds, cancel=cancel)
         if response.status == 200:
             return response
+        cause = f"the shim of replica {self.name} answered {response.status}"
         if response.status in (400, 422):
-            detail = without_addresses(str(response.json().get("detail", "no reason given")))[:500]
-            raise Refusal("invalid_request", f"the shim refused the request: {detail}", place=())
-        reason = "upstream_unavailable" if response.status in (429, 503) else "upstream_error"
-        raise Refusal(
-            reason,
-            f"the shim of replica {self.name} answered {response.status}; retry, or see /health",
-        )
+            detail = without_addresses(str(response.json().get("detail", "no reason given")))
+            remedy = "the operator should run `doctor`"
+            raise Refusal("upstream_error", f"{cause} ({detail[:500]})", remedy, summary=cause)
+        if response.status in (429, 503):
+            raise Refusal("upstream_unavailable", cause, _SEE_HEALTH)
+        raise Refusal("upstream_error", cause, _SEE_HEALTH)
 
 
 def without_addresses(text: str) -> str:

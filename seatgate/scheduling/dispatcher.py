@@ -39,7 +39,7 @@ class Dispatcher:
         self._notify = notify
         self._replicas = {replica.name: replica for replica in registry.replicas}
         self._schedule: Schedule[Job] = Schedule(
-            list(self._replicas), settings.max_calls, settings.max_tokens_in_flight
+            list(self._replicas), settings.max_calls or 16, settings.max_tokens_in_flight or 131072
         )
         self._lock = threading.Lock()
         self._jobs: dict[tuple[str, bytes, bytes], Job] = {}

@@ -1,6 +1,7 @@
-"""The one HTTP client: kept-alive connections to one server, with failures named by how far the request got.
+"""The one HTTP client: kept-alive connections to one server, and failures named by their phase.
 
-Replies are parsed by `http.client`. Unlike `urllib`, it obeys no proxy variable and follows no redirect.
+Replies are parsed by `http.client`. Unlike `urllib`, this obeys no proxy variable and follows no
+redirect.
 """
 
 import http.client
@@ -9,10 +10,11 @@ import json
 import select
 import socket
 import ssl
+import threading
 import time
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, cast
 from urllib.parse import urlsplit
@@ -21,9 +23,10 @@ from seatgate.web.timed_socket import TimedSocket
 
 CONNECT_SECONDS = 2.0
 IDLE_SECONDS = 3.0  # vLLM closes an idle connection after 5 s
-MAX_IDLE = 128
+MAX_IDLE = 512
 MAX_REPLY_BYTES = 128 << 20
 JSON_HEADERS = {"Content-Type": "application/json"}
+_HANG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
 _QUICKACK = getattr(socket, "TCP_QUICKACK", None)
 
 
@@ -37,6 +40,13 @@ class Unreachable(TransportError):
 
 class TimedOut(TransportError):
     """The request may have been delivered, and may still be running."""
+
+
+class Cancelled(TransportError):
+    """We gave the request up. That says nothing about the server."""
+
+    def __init__(self) -> None:
+        super().__init__("was not waited for")
 
 
 class _Stale(Exception):
@@ -69,22 +79,62 @@ class _Link(TimedSocket):
     """A connection, in the shape that `http.client.HTTPResponse` reads from."""
 
     idle_since = 0.0
-    interrupted = False
 
     def makefile(self, _mode: str) -> io.BufferedReader:
         return io.BufferedReader(self, 1 << 16)
+
+    def hang_up(self) -> None:
+        with suppress(OSError):  # below TLS, whose state belongs to the reading thread
+            socket.socket.shutdown(self.sock, socket.SHUT_RDWR)
 
     def close(self) -> None:
         """A response closes its file when it ends, but the connection lives on."""
 
 
+class Cancel:
+    """Gives up every request that is made with it, by hanging up. Any thread may call `cancel`."""
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self._lock = threading.Lock()
+        self._callbacks: list[Callable[[], None]] = []
+
+    def cancel(self) -> None:
+        with self._lock:
+            self.cancelled = True
+            callbacks = list(self._callbacks)
+        for callback in callbacks:
+            callback()
+
+    @contextmanager
+    def watching(self, callback: Callable[[], None]) -> Iterator[None]:
+        """Have `callback` called if this is cancelled, or already was, during the block."""
+        self._add(callback)
+        try:
+            yield
+        finally:
+            self._remove(callback)
+
+    def _add(self, callback: Callable[[], None]) -> None:
+        with self._lock:
+            self._callbacks.append(callback)
+            already = self.cancelled
+        if already:
+            callback()
+
+    def _remove(self, callback: Callable[[], None]) -> None:
+        with self._lock:
+            self._callbacks.remove(callback)
+
+
 class Client:
     def __init__(self, url: str, tls: ssl.SSLContext | None = None) -> None:
         self._url = urlsplit(url)
-        self._tls = (tls or ssl.create_default_context()) if self._url.scheme == "https" else None
-        self._address = self._url.hostname, self._url.port or (443 if self._tls else 80)
+        self._tls = None
+        if self._url.scheme == "https":
+            self._tls = tls or ssl.create_default_context()
+        self._port = self._url.port or (443 if self._tls else 80)
         self._idle: deque[_Link] = deque()  # its append and pop need no lock
-        self._active: set[_Link] = set()
 
     def request(
         self,
@@ -93,42 +143,44 @@ class Client:
         body: bytes | None,
         seconds: float,
         headers: Mapping[str, str] = JSON_HEADERS,
+        cancel: Cancel | None = None,
     ) -> Response:
         """The path and the headers are sent as they are, so they must be well formed."""
-        fields = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-        length = "" if body is None else f"Content-Length: {len(body)}\r\n"
-        head = f"{method} {self._url.path}{path} HTTP/1.1\r\nHost: {self._url.netloc}\r\n{fields}{length}\r\n"
-        message = head.encode("latin-1") + (
-            body or b""
-        )  # one write, where `HTTPConnection` makes two
-        if reused := self._take_idle():
-            with suppress(
-                _Stale
-            ):  # the server closed it just as we took it; a fresh connection gets one more try
-                return self._exchange(reused, method, message, seconds)
+        if cancel and cancel.cancelled:
+            raise Cancelled
+        message = self._encode(method, path, body, headers)
+        reused = self._take_idle()
+        if reused:
+            # If the server closed it just as we took it, a new connection gets one more try.
+            with suppress(_Stale):
+                return self._exchange(reused, method, message, seconds, cancel)
+        link = self._connect(min(seconds, CONNECT_SECONDS))
         try:
-            return self._exchange(
-                self._connect(min(seconds, CONNECT_SECONDS)), method, message, seconds
-            )
+            return self._exchange(link, method, message, seconds, cancel)
         except _Stale:
             raise TransportError("closed the connection without a reply") from None
 
-    def interrupt(self) -> None:
-        """Make the requests that are under way fail now."""
-        for link in self._active.copy():
-            link.interrupted = True
-            with suppress(OSError):
-                socket.socket.shutdown(link.sock, socket.SHUT_RDWR)
+    def _encode(
+        self, method: str, path: str, body: bytes | None, headers: Mapping[str, str]
+    ) -> bytes:
+        """The whole request, to be sent in one write where `HTTPConnection` makes two."""
+        lines = [f"{method} {self._url.path}{path} HTTP/1.1", f"Host: {self._url.netloc}"]
+        lines += [f"{name}: {value}" for name, value in headers.items()]
+        if body is not None:
+            lines.append(f"Content-Length: {len(body)}")
+        head = "\r\n".join(lines) + "\r\n\r\n"
+        return head.encode("latin-1") + (body or b"")
 
     def _connect(self, seconds: float) -> _Link:
+        host = self._url.hostname
         try:
-            sock = socket.create_connection(self._address, seconds)
+            sock = socket.create_connection((host, self._port), seconds)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            return _Link(
-                self._tls.wrap_socket(sock, server_hostname=self._address[0]) if self._tls else sock
-            )
+            if self._tls:
+                sock = self._tls.wrap_socket(sock, server_hostname=host)
         except (OSError, UnicodeError) as error:
             raise Unreachable(f"cannot be reached ({type(error).__name__})") from error
+        return _Link(sock)
 
     def _take_idle(self) -> _Link | None:
         while True:
@@ -136,15 +188,20 @@ class Client:
                 link = self._idle.pop()
             except IndexError:
                 return None
-            # Readable while idle means closed.
-            if time.monotonic() - link.idle_since < IDLE_SECONDS and not link.shows(select.POLLIN):
+            recent = time.monotonic() - link.idle_since < IDLE_SECONDS
+            if recent and not link.shows(select.POLLIN):  # readable while idle means closed
                 return link
             link.sock.close()
 
-    def _exchange(self, link: _Link, method: str, message: bytes, seconds: float) -> Response:
-        reply, began = http.client.HTTPResponse(cast(socket.socket, link), method=method), False
-        self._active.add(link)
+    def _exchange(
+        self, link: _Link, method: str, message: bytes, seconds: float, cancel: Cancel | None
+    ) -> Response:
+        reply = http.client.HTTPResponse(cast(socket.socket, link), method=method)
+        began = False
+        reusable = False
         try:
+            if cancel:
+                cancel._add(link.hang_up)
             link.allow(seconds)
             link.send(message)
             if _QUICKACK:  # early shims leave Nagle on, and would wait 40 ms for our delayed ACK
@@ -154,22 +211,53 @@ class Client:
             data = reply.read(MAX_REPLY_BYTES)
             if reply.length or len(data) == MAX_REPLY_BYTES:  # cut short, or too long
                 raise http.client.IncompleteRead(b"")
+            reusable = not reply.will_close
         except (OSError, http.client.HTTPException, ValueError) as error:
-            link.sock.close()
+            if cancel and cancel.cancelled:
+                raise Cancelled from None
             if isinstance(error, TimeoutError):
                 raise TimedOut("did not answer in time") from None
-            if (
-                not began
-                and not link.interrupted
-                and isinstance(error, (ConnectionError, ssl.SSLEOFError))
-            ):
+            if not began and isinstance(error, (ConnectionError, ssl.SSLEOFError)):
                 raise _Stale from None
             raise TransportError("sent no whole reply") from None
         finally:
-            self._active.discard(link)
-        if reply.will_close or len(self._idle) >= MAX_IDLE:
-            link.sock.close()
-        else:
+            if cancel:
+                cancel._remove(link.hang_up)
+                reusable = reusable and not cancel.cancelled
+            self._put_back(link, reusable)
+        return Response(reply.status, reply.headers, data)
+
+    def _put_back(self, link: _Link, reusable: bool) -> None:
+        if reusable and len(self._idle) < MAX_IDLE:
             link.idle_since = time.monotonic()
             self._idle.append(link)
-        return Response(reply.status, reply.headers, data)
+        else:
+            link.sock.close()
+
+
+class HeldConnection:
+    """Proves that a server has not restarted: a connection cannot outlive the process behind it."""
+
+    def __init__(self, client: Client, path: str) -> None:
+        """`path` is something cheap to GET. Raises Unreachable."""
+        self._link = client._connect(CONNECT_SECONDS)
+        self._link.sock.setblocking(False)
+        self._request = client._encode("GET", path, None, {})
+        self._answered = True
+
+    @property
+    def broken(self) -> bool:
+        return self._link.shows(_HANG_UP)
+
+    def keep_alive(self) -> None:
+        """Use the connection, so that no server closes it as idle. This never waits."""
+        with suppress(OSError):
+            while self._link.sock.recv(1 << 16):
+                self._answered = True
+        if self._answered:
+            self._answered = False
+            with suppress(OSError):
+                self._link.sock.send(self._request)
+
+    def close(self) -> None:
+        self._link.sock.close()
