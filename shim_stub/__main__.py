@@ -10,15 +10,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from shim_stub.scheduler import STEP_TOKENS
 from shim_stub.server import Server
-from shim_stub.shim import Shim
+from shim_stub.shim import ATTENTION_MODES, Shim
 from shim_stub.vllm import Vllm
 
 _PROGRAM = "python3 -m shim_stub"
 _VLLM_HELP = """Runs a stub vLLM. For a stub shim, see `%(prog)s shim --help`.
 
 environment:
-  CAPACITY         requests that run at once; the rest wait (default 64)
+  CAPACITY         requests that run at once; the rest wait (default 64; 256 with --h100)
   GEN_TOKENS       length of a chat reply (default 64)
   PREFILL_SECONDS  time to the first token (default 0)
   TPOT_SECONDS     time for each later token (default 0.02)"""
@@ -46,6 +47,8 @@ def _within(
 
 _count = _within(int, 1, math.inf, "a whole number from 1 up")
 _seconds = _within(float, 0, math.inf, "a number of seconds from 0 up")
+_factor = _within(float, 0, math.inf, "a number from 0 up")
+_block = _within(int, 1, STEP_TOKENS + 1, f"a whole number from 1 to {STEP_TOKENS}")
 _port = _within(int, 0, 65536, "a port from 0 to 65535")
 
 
@@ -78,6 +81,15 @@ def _vllm(arguments: list[str]) -> Server:
     parser.add_argument(
         "--old-metric-names", action="store_true", help="use the names that older dashboards query"
     )
+    parser.add_argument("--hybrid", action="store_true", help="the real model's cache rules")
+    parser.add_argument(
+        "--block-size", type=_block, metavar="N", help="of the cache; default 16, or 528 if hybrid"
+    )
+    parser.add_argument("--scheduling-policy", choices=("fcfs", "priority"), help="default fcfs")
+    parser.add_argument("--h100", action="store_true", help="--hybrid, at the speed of an H100")
+    parser.add_argument(
+        "--time-scale", type=_factor, metavar="X", help="makes --h100 take X times as long"
+    )
     settings: dict[str, Any] = vars(parser.parse_args(arguments))
     variables = {
         "CAPACITY": _count,
@@ -101,6 +113,9 @@ def _shim(arguments: list[str]) -> Server:
     )
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="a serve_config.json; default the stub's own"
+    )
+    parser.add_argument(
+        "--attention-mode", choices=ATTENTION_MODES, help="serve both modes, and this by default"
     )
     settings = vars(parser.parse_args(arguments))
     try:

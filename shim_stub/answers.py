@@ -3,20 +3,20 @@
 import math
 from typing import Any
 
-from shim_stub.renderer import Contract
-
 
 def shape_answer(
-    contract: Contract,
     question: dict[str, Any],
     names: list[str],
     descriptions: list[str],
     logprobs: list[float],
+    *,
+    temperature: float,
+    noul_floor: float,
 ) -> dict[str, Any]:
     kind = question.get("type", "choice")
-    shares = _softmax(logprobs, contract.temperature_by_type[kind])
+    shares = _softmax(logprobs, temperature)
     if kind == "noul":
-        return _yes_or_no(question, shares[0], contract.noul_floor)
+        return _yes_or_no(question, shares[0], noul_floor)
     top = max(shares)
     uniform = 1 / len(shares)
     spread = {

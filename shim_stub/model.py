@@ -22,7 +22,7 @@ def next_token_logprobs(prompt_ids: list[int]) -> dict[int, float]:
     """Log-probabilities by token id. Neither an option's label nor its place affects its value."""
     before_options, _, options = tokenizer.decode(prompt_ids).rpartition("\noptions:\n")
     before_question, _, question = before_options.rpartition("\nquestion: ")
-    record = before_question.partition("\nrecord: ")[2]
+    record = before_question.partition("record: ")[2]
     logits = {}
     for label, option in _OPTION.findall(options.partition("<|im_end|>")[0]):
         label_id = tokenizer.encode(f" {label}")[0]

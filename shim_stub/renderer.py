@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 QUESTION_TYPES = ("choice", "noul", "score")
+# What the chat template writes for an image. vLLM repeats the pad once for each of its tokens.
+VISION_SLOT = "<|vision_start|><|image_pad|><|vision_end|>"
 
 _FIXED_PROMPT_SETTINGS = {"layout": "plain", "chat_template": True, "enable_thinking": False}
 
@@ -81,10 +83,42 @@ class Contract:
         if self.noul_floor != 0 and not 0.5 < self.noul_floor < 1:
             raise ValueError("noul_floor must be 0, or between 0.5 and 1")
 
+        image = cfg.get("image")
+        self.images = isinstance(image, dict)
+        limits = image if isinstance(image, dict) else {}
+        self.max_images = int(limits.get("max_images", 4))
+        self.max_pixels = int(limits.get("max_pixels") or 0)  # 0 leaves it to vLLM
+        self.image_temperature = float(limits.get("temperature", temperature["choice"]))
+
     def question_prompt(
         self, state_text: str, q: Mapping[str, Any], qid: str = "q"
     ) -> tuple[str, list[str], list[str], list[str]]:
         """The prompt for one question, with its options' names, descriptions and labels."""
+        user_text, names, descriptions, labels = self.question_parts(state_text, q, qid)
+        return self._prompt(user_text), names, descriptions, labels
+
+    def image_prompt(
+        self, state_text: str, q: Mapping[str, Any], image_urls: Sequence[str], qid: str = "q"
+    ) -> tuple[list[dict[str, Any]], str, list[str], list[str], list[str]]:
+        """Chat messages with the images ahead of the record, then what `question_prompt` gives."""
+        user_text, names, descriptions, labels = self.question_parts(state_text, q, qid)
+        parts: list[dict[str, Any]] = [
+            {"type": "image_url", "image_url": {"url": url}} for url in image_urls
+        ]
+        parts.append({"type": "text", "text": user_text.strip()})
+        messages: list[dict[str, Any]] = [
+            {"role": "user", "content": parts},
+            {"role": "assistant", "content": self.prefill},
+        ]
+        if self.system:
+            messages.insert(0, {"role": "system", "content": self.system.strip()})
+        prompt = self._prompt(VISION_SLOT * len(image_urls) + user_text)
+        return messages, prompt, names, descriptions, labels
+
+    def question_parts(
+        self, state_text: str, q: Mapping[str, Any], qid: str = "q"
+    ) -> tuple[str, list[str], list[str], list[str]]:
+        """The user's turn for one question, with its options' names, descriptions and labels."""
         options = _options(q, qid)
         if len(options) > len(self.labels):
             raise Unprocessable(
@@ -99,9 +133,12 @@ class Contract:
         ]
         for label, (name, description) in zip(labels, options.items(), strict=True):
             lines.append(f"{label}) {name}: {description}")
+        return "\n".join(lines), list(options), list(options.values()), labels
+
+    def _prompt(self, user_text: str) -> str:
         turns = [("system", self.system)] if self.system else []
-        turns.append(("user", "\n".join(lines)))
-        return render_turns(turns) + self.prefill, list(options), list(options.values()), labels
+        turns.append(("user", user_text))
+        return render_turns(turns) + self.prefill
 
 
 def render_turns(turns: Sequence[tuple[str, str]]) -> str:

@@ -5,9 +5,11 @@ import select
 import socket
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
+from email.message import Message
 from http.client import responses
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import TCPServer
@@ -20,15 +22,23 @@ SEEN_LIMIT = 10_000
 class Request(NamedTuple):
     method: str
     path: str
-    content_type: str
+    headers: Message
     body: Any  # parsed JSON, or the raw bytes if it did not parse
     connection: socket.socket
+    arrival: float
 
     def raise_if_abandoned(self) -> None:
         poller = select.poll()
         poller.register(self.connection, select.POLLIN)
         if poller.poll(0) and not self.connection.recv(1, socket.MSG_PEEK):
             raise ConnectionAbortedError
+
+    def sleep(self, seconds: float) -> None:
+        """Lets the time pass, unless the client leaves."""
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            time.sleep(min(left, POLL_SECONDS))
+            self.raise_if_abandoned()
 
 
 class Reply(NamedTuple):
@@ -194,12 +204,11 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(Reply(411, {"detail": "send a Content-Length"}))
             return
         body = self.rfile.read(int(length))
+        arrival = time.monotonic()
         with suppress(ValueError, RecursionError):
             body = json.loads(body)
         path = self.path.partition("?")[0]
-        request = Request(
-            self.command, path, self.headers.get_content_type(), body, self.connection
-        )
+        request = Request(self.command, path, self.headers, body, self.connection, arrival)
         self._send(self.server.serve(request))
 
     do_GET = do_POST

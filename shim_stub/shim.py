@@ -3,14 +3,17 @@
 It keeps the habits that the gateway has to cope with: it trims a long record without saying so,
 stays healthy after vLLM dies, tokenizes every prompt a second time for the bill, and works on after
 its caller has left.
-Unlike that shim, it reads no images.
+
+Of the many forms in which that shim takes images, this one reads a top-level `images` list of data
+URIs. With an `attention_mode` it acts as the vendor's later releases do: that is its default way of
+reading, a request may name the other, and replies say which was used.
 """
 
 import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from shim_stub import default_config
 from shim_stub.answers import shape_answer
@@ -27,6 +30,18 @@ from shim_stub.vllm_client import VllmClient
 
 QUESTION_THREADS = 64
 EFFORT_TIERS = ("fast", "balanced", "thorough")
+ATTENTION_MODES = ("causal", "bidirectional")
+
+_OTHER_IMAGE_FIELDS = {"image", "image_url", "image_urls", "image_data", "image_base64"}
+
+
+class _Rendered(NamedTuple):
+    """One question, ready for vLLM."""
+
+    fields: dict[str, Any]  # of its completion
+    prompt: str  # with one pad token for each image
+    names: list[str]
+    descriptions: list[str]
 
 
 class Shim(Server):
@@ -35,11 +50,14 @@ class Shim(Server):
         vllm_url: str,
         *,
         config: Mapping[str, Any] | None = None,
+        attention_mode: str | None = None,
         host: str = "127.0.0.1",
         port: int = 0,
         record: bool = False,
     ) -> None:
         self.contract = Contract(default_config() if config is None else config, env={})
+        self.attention_mode = attention_mode
+        self._read_an_image = False
         self._vllm = VllmClient(vllm_url, self.contract.model)
         self._pool = ThreadPoolExecutor(QUESTION_THREADS)
         self._check_lock = threading.Lock()
@@ -56,16 +74,10 @@ class Shim(Server):
         if request.method == "GET" and request.path.startswith("/health"):
             return self._health()
         if request.method == "GET" and request.path.startswith("/v1/models"):
-            return Reply(
-                200,
-                {
-                    "object": "list",
-                    "data": [{"id": self.contract.model, "readout": "a stub's labels"}],
-                },
-            )
-        if request.method != "POST" or not request.path.startswith(
-            ("/v1/systemone", "/api/alpha/decisions")
-        ):
+            card = {"id": self.contract.model, "readout": "a stub's labels"}
+            return Reply(200, {"object": "list", "data": [card]})
+        is_decision = request.path.startswith(("/v1/systemone", "/api/alpha/decisions"))
+        if request.method != "POST" or not is_decision:
             return Reply(404, {"error": "not found"})
         try:
             return Reply(200, self._decide(request.body))
@@ -83,47 +95,108 @@ class Shim(Server):
         started = time.monotonic()
         questions = _questions(body)
         effort_used = _effort_used(body.get("effort"))
+        mode = self._mode(body)
+        images = self._images(body)
         self._check_vllm_once()
         state = self._trim(render_state(body["state"], self.contract.state_compact))
         rendered = [
-            self.contract.question_prompt(state, question, qid)
-            for qid, question in questions.items()
+            self._render(state, question, qid, images, mode) for qid, question in questions.items()
         ]
-        prompts, names, descriptions, _ = zip(*rendered, strict=True)
-        label_ids = [self._label_ids[: len(options)] for options in names]
+        logprobs, lengths, shared = self._read(rendered)
 
-        if len(prompts) == 1:
-            readings, shared = [self._vllm.read_labels(prompts[0], label_ids[0])], 0
-        else:
-            pending = self._pool.map(self._vllm.read_labels, prompts, label_ids)
-            tokenized = self._pool.map(self._vllm.tokenize, prompts)
-            readings, shared = list(pending), common_prefix_len(list(tokenized))
-
-        logprobs, lengths = zip(*readings, strict=True)
-        return {
+        answers = {}
+        for index, (qid, question) in enumerate(questions.items()):
+            answers[qid] = shape_answer(
+                question,
+                rendered[index].names,
+                rendered[index].descriptions,
+                logprobs[index],
+                temperature=self._temperature(question, images),
+                noul_floor=self.contract.noul_floor,
+            )
+        billed = sum(lengths) - shared * (len(lengths) - 1)
+        latency_ms = round((time.monotonic() - started) * 1000, 1)
+        usage = {"input_tokens": billed, "output_tokens": 0, "latency_ms": latency_ms}
+        reply = {
             "model": self.contract.model,
-            "answers": {
-                qid: shape_answer(
-                    self.contract, question, names[at], descriptions[at], logprobs[at]
-                )
-                for at, (qid, question) in enumerate(questions.items())
-            },
+            "answers": answers,
             "probability_source": "native",
             "effort_used": effort_used,
-            "usage": {
-                "input_tokens": sum(lengths) - shared * (len(lengths) - 1),
-                "output_tokens": 0,
-                "latency_ms": round((time.monotonic() - started) * 1000, 1),
-            },
+            "usage": usage,
         }
+        if images:
+            self._read_an_image = True
+            usage["images"] = len(images)
+        if mode:
+            reply["attention_mode"] = mode
+            usage["output_tokens"] = len(questions)
+            usage["processed_input_tokens"] = sum(lengths) if mode == "bidirectional" else billed
+        return reply
+
+    def _mode(self, body: dict[str, Any]) -> str | None:
+        if self.attention_mode is None:
+            return None
+        mode: str = body.get("attention_mode") or self.attention_mode
+        if mode not in ATTENTION_MODES:
+            raise BadRequest(f"unknown attention_mode {mode!r}; use {' or '.join(ATTENTION_MODES)}")
+        return mode
+
+    def _images(self, body: dict[str, Any]) -> list[str]:
+        if not self.contract.images:
+            return []
+        images: list[str] = body.get("images") or []
+        all_inline = all(str(url).startswith("data:image/") for url in images)
+        if not all_inline or _OTHER_IMAGE_FIELDS & body.keys():
+            raise Unprocessable("the stub reads images only from `images`, a list of data URIs")
+        if len(images) > self.contract.max_images:
+            raise Unprocessable(f"a request may have at most {self.contract.max_images} images")
+        return images
+
+    def _render(
+        self, state: str, question: dict[str, Any], qid: str, images: list[str], mode: str | None
+    ) -> _Rendered:
+        messages, prompt, names, descriptions, _ = self.contract.image_prompt(
+            state, question, images, qid
+        )
+        fields: dict[str, Any] = {"messages": messages} if images else {"prompt": prompt}
+        if images and self.contract.max_pixels:
+            fields["mm_processor_kwargs"] = {"max_pixels": self.contract.max_pixels}
+        if mode == "bidirectional":
+            fields["vllm_xargs"] = {"attention_mode": mode}
+        return _Rendered(fields, prompt, names, descriptions)
+
+    def _read(self, rendered: list[_Rendered]) -> tuple[list[list[float]], list[int], int]:
+        """Each question's log-probabilities, each prompt's length, and what the prompts share."""
+        fields = [each.fields for each in rendered]
+        label_ids = [self._label_ids[: len(each.names)] for each in rendered]
+        if len(rendered) == 1:
+            logprobs, length = self._vllm.read_labels(fields[0], label_ids[0])
+            return [logprobs], [length], 0
+        pending_readings = self._pool.map(self._vllm.read_labels, fields, label_ids)
+        pending_ids = self._pool.map(self._vllm.tokenize, [each.prompt for each in rendered])
+        readings = list(pending_readings)
+        ids = list(pending_ids)
+        lengths = [length for _, length in readings]
+        shared = common_prefix_len(ids)
+        if "messages" in fields[0]:
+            shared += lengths[0] - len(ids[0])  # the images' tokens, which the text lacks
+        return [logprobs for logprobs, _ in readings], lengths, shared
+
+    def _temperature(self, question: dict[str, Any], images: list[str]) -> float:
+        if images:
+            return self.contract.image_temperature
+        return self.contract.temperature_by_type[question.get("type", "choice")]
 
     def _trim(self, state: str) -> str:
         limit = self.contract.max_state_tokens
-        may_be_over = 0 < limit < len(state.encode(errors="ignore"))
-        if may_be_over and len(ids := self._vllm.tokenize(state)) > limit:
-            kept = limit // 2
-            return "\n...\n".join(map(self._vllm.detokenize, (ids[:kept], ids[-kept:])))
-        return state
+        if not limit or len(state.encode(errors="ignore")) <= limit:
+            return state  # a text has no more tokens than bytes
+        ids = self._vllm.tokenize(state)
+        if len(ids) <= limit:
+            return state
+        head = self._vllm.detokenize(ids[: limit // 2])
+        tail = self._vllm.detokenize(ids[-(limit // 2) :])
+        return f"{head}\n...\n{tail}"
 
     def _check_vllm_once(self) -> None:
         """Learns the labels' token ids. Once that has worked, vLLM is taken to be well for ever."""
@@ -132,10 +205,10 @@ class Shim(Server):
                 return
             self._max_model_len = self._vllm.model_card().get("max_model_len")
             # A blank starts a new piece, so one text checks all the labels.
-            prefill, labels = self.contract.prefill, self.contract.labels
-            ids = self._vllm.tokenize(" ".join([prefill, *labels]))[
-                len(self._vllm.tokenize(prefill)) :
-            ]
+            labels = self.contract.labels
+            prefill_ids = self._vllm.tokenize(self.contract.prefill)
+            all_ids = self._vllm.tokenize(" ".join([self.contract.prefill, *labels]))
+            ids = all_ids[len(prefill_ids) :]
             if not len(ids) == len(set(ids)) == len(labels):
                 raise UpstreamError(
                     "under vLLM's tokenizer, not every label is a single token of its own", 503
@@ -164,6 +237,15 @@ class Shim(Server):
             "max_options": len(self.contract.labels),
             "vllm_max_model_len": self._max_model_len,
         }
+        if self.contract.images:
+            report["images"] = {
+                "max_images": self.contract.max_images,
+                "max_pixels": self.contract.max_pixels or None,
+                "temperature": self.contract.image_temperature,
+                "verified": self._read_an_image,
+            }
+        if self.attention_mode:
+            report |= {"attention_mode": self.attention_mode, "modes": list(ATTENTION_MODES)}
         return Reply(503 if problem else 200, report | problem)
 
 

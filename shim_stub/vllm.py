@@ -1,35 +1,48 @@
-"""A stand-in for vLLM 0.30's HTTP server: its routes, its checks and the shape of its errors."""
+"""A stand-in for vLLM 0.30's HTTP server."""
 
 import time
-from typing import Any
+from collections.abc import Generator
+from typing import Self
 
 from shim_stub import default_config, replies, tokenizer
+from shim_stub.costs import H100, INSTANT
 from shim_stub.engine import Engine
 from shim_stub.metrics import Metrics
 from shim_stub.model import next_token_logprobs
-from shim_stub.renderer import render_turns
+from shim_stub.prompts import (
+    Context,
+    Encoded,
+    Refusal,
+    encode_chat,
+    encode_completion,
+    encode_text,
+    invalid,
+    options,
+    positive,
+    token_ids,
+)
 from shim_stub.replies import Json
+from shim_stub.scheduler import Prompt, Scheduler
 from shim_stub.server import Reply, Request, Server
 
 MAX_LOGPROB_TOKEN_IDS = 128
-
-
-class _Refusal(Exception):
-    def __init__(
-        self, message: str, param: str | None = None, kind: str = "BadRequestError", code: int = 400
-    ) -> None:
-        self.reply = Reply(
-            code, {"error": {"message": message, "type": kind, "param": param, "code": code}}
-        )
+PLAIN_BLOCK_SIZE = 16
+HYBRID_BLOCK_SIZE = 528
 
 
 class Vllm(Server):
-    """At most `capacity` requests run at once, and the rest wait in order.
+    """By default it answers at once, with the prefix cache of a plain-attention model.
 
-    The first token takes `prefill_seconds` plus `seconds_per_token` for each token of the prompt,
-    and each later one takes `tpot_seconds`. A completion is always one token long; a chat reply is
-    `gen_tokens` long, or shorter on request. `max_tokenize_tokens` gives /tokenize the limit that
-    it has in vLLM 0.36.
+    `hybrid` gives it the real model's cache rules (see `scheduler`). `h100` adds that GPU's costs,
+    each multiplied by `time_scale`. At most `capacity` prompts run at once, and the rest wait in
+    order of arrival, or of `priority` under that `scheduling_policy`.
+
+    Once its prompt is read, a request waits `prefill_seconds` plus `seconds_per_token` for each
+    token of the prompt, and then `tpot_seconds` for each token after the first. These waits hold
+    up no other running request. A completion is always one token long; a chat reply is
+    `gen_tokens` long, or shorter on request.
+
+    `max_tokenize_tokens` gives /tokenize the limit that it has in vLLM 0.36.
     """
 
     def __init__(
@@ -40,7 +53,12 @@ class Vllm(Server):
         model: str | None = None,
         max_model_len: int = 40960,
         max_tokenize_tokens: int | None = None,
-        capacity: int = 64,
+        hybrid: bool = False,
+        block_size: int | None = None,
+        scheduling_policy: str = "fcfs",
+        h100: bool = False,
+        time_scale: float = 1.0,
+        capacity: int | None = None,
         seconds_per_token: float = 0.0,
         prefill_seconds: float = 0.0,
         tpot_seconds: float = 0.02,
@@ -53,171 +71,167 @@ class Vllm(Server):
         self.model: str = model or default_config()["model"]
         self.max_model_len = max_model_len
         self.max_tokenize_tokens = max_tokenize_tokens
+        self.seconds_per_token = seconds_per_token
+        self.prefill_seconds = prefill_seconds
+        self.tpot_seconds = tpot_seconds
         self.gen_tokens = gen_tokens
-        metrics = Metrics(self.model, old_names=old_metric_names)
-        self._engine = Engine(metrics, capacity, prefill_seconds, seconds_per_token, tpot_seconds)
+
+        hybrid = hybrid or h100
+        scheduler = Scheduler(
+            block_size=block_size or (HYBRID_BLOCK_SIZE if hybrid else PLAIN_BLOCK_SIZE),
+            hybrid=hybrid,
+            capacity=capacity or (256 if h100 else 64),
+            by_priority=scheduling_policy == "priority",
+        )
+        self._metrics = Metrics(self.model, _cache_config(scheduler), old_names=old_metric_names)
+        self.engine = Engine(scheduler, self._metrics, H100 if h100 else INSTANT, time_scale)
+
+    def start(self) -> Self:
+        self.engine.start()
+        return super().start()
+
+    def stop(self) -> None:
+        super().stop()
+        self.engine.stop()
 
     def answer(self, request: Request) -> Reply:
         try:
-            match request.method, request.path:
-                case "POST", "/tokenize":
-                    return Reply(200, self._tokenize(self._body(request)))
-                case "POST", "/detokenize":
-                    return Reply(
-                        200, {"prompt": tokenizer.decode(_token_ids(self._body(request), "tokens"))}
-                    )
-                case "POST", "/v1/completions":
-                    return self._complete(request)
-                case "POST", "/v1/chat/completions":
-                    return self._chat(request)
-                case "GET", "/v1/models":
-                    card = {
-                        "id": self.model,
-                        "object": "model",
-                        "created": int(time.time()),
-                        "owned_by": "vllm",
-                    }
-                    return Reply(
-                        200,
-                        {"object": "list", "data": [card | {"max_model_len": self.max_model_len}]},
-                    )
-                case "GET", "/health":
-                    return Reply(200, "")
-                case "GET", "/version":
-                    return Reply(200, {"version": "0.30.0"})
-                case "GET", "/metrics":
-                    return Reply(
-                        200, self._engine.exposition(), "text/plain; version=0.0.4; charset=utf-8"
-                    )
-        except _Refusal as refusal:
+            return self._route(request)
+        except Refusal as refusal:
             return refusal.reply
-        except ValueError as error:  # a lone surrogate, or an id outside the vocabulary
-            return _Refusal(str(error)).reply
+        except ValueError as error:  # a lone surrogate, an unknown id or a bad image
+            return Refusal(str(error)).reply
+
+    def _route(self, request: Request) -> Reply:
+        match request.method, request.path:
+            case "POST", "/tokenize":
+                return self._tokenize(request)
+            case "POST", "/detokenize":
+                ids = token_ids(self._body(request).get("tokens"), "tokens")
+                return Reply(200, {"prompt": tokenizer.decode(ids)})
+            case "POST", "/v1/completions":
+                return self._complete(request)
+            case "POST", "/v1/chat/completions":
+                return self._chat(request)
+            case "GET", "/v1/models":
+                return Reply(200, replies.models(self.model, self.max_model_len))
+            case "GET", "/health":
+                return Reply(200, "")
+            case "GET", "/version":
+                return Reply(200, {"version": "0.30.0"})
+            case "GET", "/metrics":
+                text = self._metrics.exposition(self.engine.gauges())
+                return Reply(200, text, "text/plain; version=0.0.4; charset=utf-8")
         return Reply(404, {"detail": "Not Found"})
 
     def _body(self, request: Request) -> Json:
-        if request.content_type != "application/json" or not isinstance(request.body, dict):
-            raise _invalid("body", "a JSON object, sent as application/json")
-        if request.body.get("model") not in (None, self.model):
-            raise _Refusal(
-                f"The model `{request.body['model']}` does not exist.",
-                "model",
-                "NotFoundError",
-                404,
-            )
+        sent_as_json = request.headers.get_content_type() == "application/json"
+        if not sent_as_json or not isinstance(request.body, dict):
+            raise invalid("body", "a JSON object, sent as application/json")
+        model = request.body.get("model")
+        if model not in (None, self.model):
+            raise Refusal(f"The model `{model}` does not exist.", "model", "NotFoundError", 404)
         return request.body
 
-    def _tokenize(self, body: Json) -> Json:
-        ids = _encode(body.get("prompt"), self.max_tokenize_tokens, new_tokens=0)
-        texts = (
-            [tokenizer.decode([token]) for token in ids] if body.get("return_token_strs") else None
-        )
-        return {
-            "count": len(ids),
-            "max_model_len": self.max_model_len,
-            "tokens": ids,
-            "token_strs": texts,
-        }
+    def _tokenize(self, request: Request) -> Reply:
+        body = self._body(request)
+        context = Context(self.max_tokenize_tokens)
+        if "messages" in body:
+            encoded = encode_chat(body, context)
+        else:
+            encoded = encode_text(body.get("prompt"), context)
+        self.engine.occupy_server(request.arrival, encoded.tokenized)
+        return Reply(200, replies.tokens(body, encoded.ids, self.max_model_len))
 
     def _complete(self, request: Request) -> Reply:
         body = self._body(request)
-        new_tokens = _positive(body, "max_tokens", default=16)
-        if isinstance(body.get("prompt"), list):
-            ids = _token_ids(body, "prompt")
-            _check_length(len(ids), self.max_model_len, new_tokens)
-        else:
-            ids = _encode(body.get("prompt"), self.max_model_len, new_tokens)
-        if not ids:
-            raise _Refusal("The prompt cannot be empty.")
-        if (
-            body.get("logprob_token_ids")
-            and len(_token_ids(body, "logprob_token_ids")) > MAX_LOGPROB_TOKEN_IDS
-        ):
-            raise _Refusal(
-                f"logprob_token_ids takes at most {MAX_LOGPROB_TOKEN_IDS} ids.", "logprob_token_ids"
-            )
-        logprobs = next_token_logprobs(ids)
-        list(self._engine.generate(len(ids), 1, request.raise_if_abandoned))
-        return Reply(200, replies.completion(self.model, body, len(ids), logprobs))
+        _check_logprob_ids(body)
+        context = Context(self.max_model_len, positive(body, "max_tokens", 16))
+        encoded = encode_completion(body.get("prompt"), context)
+        readings = [(each.ids, next_token_logprobs(each.ids)) for each in encoded]
+        list(self._generate(request, self._accept(request, encoded), new_tokens=1))
+        return Reply(200, replies.completion(self.model, body, readings))
 
     def _chat(self, request: Request) -> Reply:
         body = self._body(request)
-        messages = body.get("messages")
-        if not messages or not isinstance(messages, list):
-            raise _invalid("body.messages", "a non-empty list")
-        asked = _positive(
-            body,
-            "max_completion_tokens",
-            default=_positive(body, "max_tokens", default=self.gen_tokens),
-        )
+        _check_logprob_ids(body)
+        asked = positive(body, "max_tokens", self.gen_tokens)
+        asked = positive(body, "max_completion_tokens", asked)
         new_tokens = min(asked, self.gen_tokens)
-        prompt_tokens = len(
-            _encode(render_turns(list(map(_turn, messages))), self.max_model_len, new_tokens)
-        )
-        positions = self._engine.generate(prompt_tokens, new_tokens, request.raise_if_abandoned)
-        if not body.get("stream"):
-            return Reply(200, replies.chat(self.model, prompt_tokens, list(positions)))
-        options = body.get("stream_options")
-        with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
-        events = replies.chat_stream(
-            self.model, prompt_tokens, new_tokens, positions, with_usage=with_usage
-        )
-        return Reply(200, events, "text/event-stream; charset=utf-8")
+        encoded = encode_chat(body, Context(self.max_model_len, new_tokens))
+        prompt_tokens = len(encoded.ids)
+        prompts = self._accept(request, [encoded])
+        if body.get("stream"):
+            with_usage = bool(options(body, "stream_options").get("include_usage"))
+            positions = self._generate(request, prompts, new_tokens)
+            events = replies.chat_stream(
+                self.model, prompt_tokens, new_tokens, positions, with_usage=with_usage
+            )
+            return Reply(200, events, "text/event-stream; charset=utf-8")
+        if body.get("logprob_token_ids"):
+            logprobs = next_token_logprobs(encoded.ids)
+            list(self._generate(request, prompts, new_tokens=1))
+            return Reply(200, replies.chat_decision(self.model, body, encoded.ids, logprobs))
+        list(self._generate(request, prompts, new_tokens))
+        return Reply(200, replies.chat(self.model, prompt_tokens, new_tokens))
+
+    def _accept(self, request: Request, encoded: list[Encoded]) -> list[Prompt]:
+        """The engine's prompts, once the API server has had time for them."""
+        body = request.body
+        priority = _priority(request)
+        two_way = options(body, "vllm_xargs").get("attention_mode") == "bidirectional"
+        self.engine.occupy_server(request.arrival, sum(each.tokenized for each in encoded))
+        prompts = []
+        for each in encoded:
+            # All images have the same token id, so the salt tells them apart.
+            salt = repr((body.get("cache_salt"), hash(each.image_urls)))
+            prompts.append(Prompt(each.ids, priority, salt, use_cache=not two_way))
+        return prompts
+
+    def _generate(
+        self, request: Request, prompts: list[Prompt], new_tokens: int
+    ) -> Generator[int, None, None]:
+        """Yields each token's position when it is ready. A client that leaves loses its place."""
+        with self.engine.reading(prompts, request.raise_if_abandoned):
+            prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
+            request.sleep(self.prefill_seconds + self.seconds_per_token * prompt_tokens)
+            self._observe("time_to_first_token_seconds", request.arrival, len(prompts))
+            for position in range(new_tokens):
+                if position > 0:
+                    previous = time.monotonic()
+                    request.sleep(self.tpot_seconds)
+                    self._observe("inter_token_latency_seconds", previous, len(prompts))
+                self._metrics.add("generation_tokens_total", len(prompts))
+                yield position
+            self._observe("e2e_request_latency_seconds", request.arrival, len(prompts))
+            self._metrics.add("request_success_total", len(prompts))
+
+    def _observe(self, histogram: str, since: float, prompts: int) -> None:
+        for _ in range(prompts):
+            self._metrics.observe(histogram, time.monotonic() - since)
 
 
-def _encode(text: Any, context: int | None, new_tokens: int) -> list[int]:
-    if not isinstance(text, str):
-        raise _invalid("body.prompt", "a string")
-    text.encode()  # the real tokenizer cannot take a lone surrogate either
-    if context and len(text) > (context - new_tokens) * tokenizer.LONGEST_TOKEN:
-        raise _too_long(context, new_tokens, f"{len(text)} characters", "input_text", len(text))
-    ids = tokenizer.encode(text)
-    _check_length(len(ids), context, new_tokens)
-    return ids
+def _cache_config(scheduler: Scheduler) -> dict[str, object]:
+    return {
+        "block_size": scheduler.block_size,
+        "enable_prefix_caching": True,
+        "mamba_cache_mode": "align" if scheduler.hybrid else "none",
+        "mamba_block_size": scheduler.block_size if scheduler.hybrid else None,
+        "prefix_match_unit": None,
+    }
 
 
-def _check_length(count: int, context: int | None, new_tokens: int) -> None:
-    if context and count + new_tokens > context:
-        lower_bound = context - new_tokens + 1  # vLLM stops counting at the first token too many
-        raise _too_long(
-            context, new_tokens, f"at least {lower_bound} input tokens", "input_tokens", lower_bound
-        )
+def _priority(request: Request) -> int:
+    priority = request.body.get("priority", 0)
+    if type(priority) is not int:
+        raise invalid("body.priority", "an integer")
+    try:
+        return int(request.headers.get("X-Vllm-Priority", ""))
+    except ValueError:
+        return priority
 
 
-def _too_long(context: int, new_tokens: int, size: str, param: str, value: int) -> _Refusal:
-    # Clients know this error by its wording alone.
-    return _Refusal(
-        f"This model's maximum context length is {context} tokens. "
-        f"However, you requested {new_tokens} output tokens and your prompt contains {size}. "
-        f"(parameter={param}, value={value})",
-        param,
-    )
-
-
-def _turn(message: Any) -> tuple[str, str]:
-    match message:
-        case {"role": str(role), "content": str(text)}:
-            return role, text
-        case {"role": str(role), "content": list(parts)} if all(
-            isinstance(part, dict) for part in parts
-        ):
-            return role, "".join(str(part.get("text", "")) for part in parts)
-    raise _invalid("body.messages", "a list of objects with a role and a content")
-
-
-def _token_ids(body: Json, field: str) -> list[int]:
-    ids = body.get(field)
-    if not isinstance(ids, list) or set(map(type, ids)) - {int}:
-        raise _invalid(f"body.{field}", "a list of integers")
-    return ids
-
-
-def _positive(body: Json, field: str, *, default: int) -> int:
-    value = default if body.get(field) is None else body[field]
-    if type(value) is not int or value < 1:
-        raise _invalid(f"body.{field}", "a positive integer")
-    return value
-
-
-def _invalid(place: str, expected: str) -> _Refusal:
-    return _Refusal(f"1 validation error: {place} should be {expected}", place, "Bad Request")
+def _check_logprob_ids(body: Json) -> None:
+    field = "logprob_token_ids"
+    if len(token_ids(body.get(field) or [], field)) > MAX_LOGPROB_TOKEN_IDS:
+        raise Refusal(f"{field} takes at most {MAX_LOGPROB_TOKEN_IDS} ids.", field)

@@ -45,31 +45,49 @@ class VllmClient:
         text: str = self._post("/detokenize", tokens=ids)["prompt"]
         return text
 
-    def read_labels(self, prompt: str, label_ids: list[int]) -> tuple[list[float], int]:
-        """Each label's log-probability as the next token, and the length of the prompt."""
+    def read_labels(self, fields: dict[str, Any], label_ids: list[int]) -> tuple[list[float], int]:
+        """Each label's log-probability as the next token, and the length of the prompt.
+
+        `fields` holds a `prompt`, or `messages` whose last one is to be continued.
+        """
+        read = self._read_chat if "messages" in fields else self._read_text
         logprobs: list[float] = []
         for start in range(0, len(label_ids), LABELS_PER_COMPLETION):
             ids = label_ids[start : start + LABELS_PER_COMPLETION]
-            reply = self._post(
-                "/v1/completions",
-                prompt=prompt,
-                max_tokens=1,
-                temperature=0.0,
-                logprobs=len(ids),
-                logprob_token_ids=ids,
-                return_tokens_as_token_ids=True,
-                add_special_tokens=False,
-            )
+            wanted = {
+                "temperature": 0.0,
+                "logprob_token_ids": ids,
+                "return_tokens_as_token_ids": True,
+                "add_special_tokens": False,
+            }
             try:
-                top = reply["choices"][0]["logprobs"]["top_logprobs"][0]
+                top, usage = read(fields | wanted)
                 logprobs += [float(top[f"token_id:{token}"]) for token in ids]
-            except (LookupError, TypeError, ValueError) as error:
+            except (LookupError, TypeError) as error:
                 raise UpstreamError(
                     f"vLLM's completion lacks a label's log-probability: {error!r}"
                 ) from error
         if not all(map(math.isfinite, logprobs)):
             raise UpstreamError("vLLM's completion holds a log-probability that is not finite")
-        return logprobs, (reply.get("usage") or {}).get("prompt_tokens") or 0
+        return logprobs, (usage or {}).get("prompt_tokens") or 0
+
+    def _read_text(self, fields: dict[str, Any]) -> tuple[dict[str, float], Any]:
+        count = len(fields["logprob_token_ids"])
+        reply = self._post("/v1/completions", **fields, max_tokens=1, logprobs=count)
+        return reply["choices"][0]["logprobs"]["top_logprobs"][0], reply.get("usage")
+
+    def _read_chat(self, fields: dict[str, Any]) -> tuple[dict[str, float], Any]:
+        reply = self._post(
+            "/v1/chat/completions",
+            **fields,
+            max_completion_tokens=1,
+            logprobs=True,
+            add_generation_prompt=False,
+            continue_final_message=True,
+            chat_template_kwargs={"enable_thinking": False},
+        )
+        entries = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+        return {entry["token"]: entry["logprob"] for entry in entries}, reply.get("usage")
 
     def close(self) -> None:
         """Cuts calls in progress too, so that no thread outlives the shim."""

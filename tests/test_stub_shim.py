@@ -2,6 +2,7 @@ import pytest
 import requests
 
 from shim_stub import default_config
+from shim_stub.images import png
 from shim_stub.renderer import common_prefix_len
 from shim_stub.shim import Shim
 from shim_stub.tokenizer import encode
@@ -40,6 +41,11 @@ def ask(shim, state=STATE, **questions):
     return requests.post(
         shim.url + "/v1/systemone", json={"state": state, "questions": questions}, timeout=30
     )
+
+
+def decide(shim, **fields):
+    body = {"state": STATE, "questions": {"team": TEAM, "outage": OUTAGE}} | fields
+    return requests.post(shim.url + "/v1/systemone", json=body, timeout=30)
 
 
 def sent(vllm, path):
@@ -110,6 +116,9 @@ def test_a_record_over_the_limit_silently_loses_its_middle(shim, vllm, middle, r
         ({"state": "x", "questions": {"q": {"type": "box"}}}, 422),
         ({"state": "\ud800", "questions": {"q": TEAM}}, 422),
         ({"state": "x", "questions": {"q": TEAM | {"instructions": " word" * 5000}}}, 422),
+        ({"state": "x", "questions": {"q": TEAM}, "images": [png(1, 1)] * 5}, 422),
+        ({"state": "x", "questions": {"q": TEAM}, "images": [png(300, 1)]}, 422),
+        ({"state": "x", "questions": {"q": TEAM}, "image": png(1, 1)}, 422),
         (None, 422),
     ],
 )
@@ -154,3 +163,41 @@ def test_health_latches():
 def test_a_config_that_does_not_fit_vllm_is_a_503(vllm, change):
     with Shim(vllm.url, config=default_config() | change) as shim:
         assert health(shim).status_code == ask(shim, q=TEAM).status_code == 503
+
+
+def test_images_are_billed_once_and_as_a_chat_tokenize_counts_them(shim, vllm):
+    images = [png(640, 480), png(1920, 1080)]
+    reply = decide(shim, images=images).json()
+    assert reply["answers"]["team"]["choice"] == "web"
+    assert reply["usage"]["images"] == 2
+    added = reply["usage"]["input_tokens"] - decide(shim).json()["usage"]["input_tokens"]
+    assert added == (300 + 2) + (1008 + 2)  # a start and an end token surround each
+    counted = [
+        requests.post(vllm.url + "/tokenize", json=body, timeout=30).json()["tokens"]
+        for body in sent(vllm, "/v1/chat/completions")
+    ]
+    assert reply["usage"]["input_tokens"] == sum(map(len, counted)) - common_prefix_len(counted)
+
+
+def test_without_an_image_block_images_are_ignored(vllm):
+    config = default_config()
+    del config["image"]
+    with Shim(vllm.url, config=config) as shim:
+        assert "images" not in health(shim).json()
+        assert decide(shim, images=[png(1, 1)]).json()["answers"] == decide(shim).json()["answers"]
+    assert not sent(vllm, "/v1/chat/completions")
+
+
+def test_two_way_reading_is_billed_alike_but_reads_every_prompt_whole(vllm):
+    with Shim(vllm.url, attention_mode="bidirectional") as shim:
+        assert health(shim).json()["attention_mode"] == "bidirectional"
+        two_way = decide(shim).json()
+        assert two_way["usage"]["processed_input_tokens"] == vllm.engine.computed_tokens
+        one_way = decide(shim, attention_mode="causal").json()
+        assert decide(shim, attention_mode="sideways").status_code == 400
+    assert (one_way["attention_mode"], two_way["attention_mode"]) == ("causal", "bidirectional")
+    assert (
+        one_way["usage"]["processed_input_tokens"]
+        == two_way["usage"]["input_tokens"]
+        < two_way["usage"]["processed_input_tokens"]
+    )

@@ -1,6 +1,7 @@
 import json
 import re
 import time
+from contextlib import closing
 from http.client import HTTPConnection
 
 import pytest
@@ -30,6 +31,14 @@ def metrics(server):
         name: float(value)
         for name, value in re.findall(r"^vllm:(\w+)\{.*\} (.+)$", text, re.MULTILINE)
     }
+
+
+def send(server, prompt, **headers):
+    """A connection with a completion under way."""
+    client = HTTPConnection("127.0.0.1", server.port, timeout=30)
+    headers["Content-Type"] = "application/json"
+    client.request("POST", "/v1/completions", json.dumps({"prompt": prompt}), headers)
+    return closing(client)
 
 
 def wait_for_metrics(server, **expected):
@@ -66,12 +75,8 @@ def test_too_long_a_prompt_gets_the_context_error(vllm, path, body, param):
 
 
 def test_a_prompt_may_fill_all_but_one_token_of_the_context(vllm):
-    assert (
-        post(vllm, "/v1/completions", prompt=" word" * 199, max_tokens=1).json()["usage"][
-            "prompt_tokens"
-        ]
-        == 199
-    )
+    reply = post(vllm, "/v1/completions", prompt=" word" * 199, max_tokens=1)
+    assert reply.json()["usage"]["prompt_tokens"] == 199
 
 
 @pytest.mark.parametrize(
@@ -84,6 +89,8 @@ def test_a_prompt_may_fill_all_but_one_token_of_the_context(vllm):
         ("/detokenize", {"tokens": ["a"]}, 400),
         ("/v1/completions", {"prompt": ""}, 400),
         ("/v1/completions", {"prompt": "x", "logprob_token_ids": list(range(129))}, 400),
+        ("/v1/completions", {"prompt": ["x", []]}, 400),
+        ("/v1/completions", {"prompt": "x", "priority": "high"}, 400),
         ("/v1/chat/completions", {"messages": [1]}, 400),
         ("/v1/chat/completions", CHAT | {"max_tokens": 0}, 400),
     ],
@@ -180,3 +187,55 @@ def test_requests_beyond_capacity_wait_and_gauges_fall_when_clients_leave(path, 
         wait_for_metrics(
             vllm, num_requests_running=0, kv_cache_usage_perc=0, request_success_total=0
         )
+
+
+def test_a_list_of_prompts_gets_a_choice_each_even_beyond_capacity():
+    prompts = [encode(text) for text in ("one", "two words", "and three more")]
+    with Vllm(capacity=1) as vllm:
+        reply = post(vllm, "/v1/completions", prompt=prompts, return_token_ids=True).json()
+    assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2]
+    assert [choice["prompt_token_ids"] for choice in reply["choices"]] == prompts
+    assert reply["usage"]["prompt_tokens"] == sum(map(len, prompts))
+    assert reply["usage"]["completion_tokens"] == 3
+
+
+def test_metrics_show_the_cache_and_the_steps_that_ended_a_prompt():
+    with Vllm(hybrid=True) as vllm:
+        for question in " one", " two":
+            post(vllm, "/v1/completions", prompt=" word" * 600 + question)
+        two_way = {"attention_mode": "bidirectional"}
+        post(vllm, "/v1/completions", prompt=" word" * 601, vllm_xargs=two_way)
+        found = metrics(vllm)
+        text = requests.get(vllm.url + "/metrics", timeout=30).text
+    assert (found["prompt_tokens_total"], found["prompt_tokens_cached_total"]) == (3 * 601, 528)
+    assert (found["iteration_tokens_total_count"], vllm.engine.steps) == (3, 4)
+    assert re.search(r'cache_config_info\{block_size="528",.*mamba_cache_mode="align"', text)
+    assert 0 < float(re.search(r"\nprocess_start_time_seconds (.+)", text)[1]) <= time.time()
+
+
+@pytest.mark.parametrize(("policy", "first"), [("fcfs", "early"), ("priority", "urgent")])
+def test_priority_counts_only_under_its_policy(policy, first):
+    with Vllm(capacity=1, scheduling_policy=policy) as vllm:
+        vllm.engine.pause()
+        with send(vllm, "early"):
+            wait_for_metrics(vllm, num_requests_waiting=1)
+            with send(vllm, "urgent", **{"X-Vllm-Priority": "-1"}):
+                wait_for_metrics(vllm, num_requests_waiting=2)
+                assert [prompt.ids for prompt in vllm.engine.step().finished] == [encode(first)]
+
+
+def test_a_client_that_hangs_up_costs_no_further_step():
+    with Vllm(hybrid=True) as vllm:
+        vllm.engine.pause()
+        with send(vllm, encode(" word") * 25_000):
+            wait_for_metrics(vllm, num_requests_waiting=1)
+            vllm.engine.step()
+        wait_for_metrics(vllm, num_requests_running=0)
+        vllm.engine.resume()
+        post(vllm, "/v1/completions", prompt="x")
+    assert vllm.engine.computed_tokens == 15 * 528 + 1
+
+
+def test_a_step_on_the_h100_takes_its_scaled_time():
+    with Vllm(h100=True, time_scale=3) as vllm:
+        assert post(vllm, "/v1/completions", prompt="x").elapsed.total_seconds() > 3 * 0.05
