@@ -17,6 +17,7 @@ COMMANDS = {
     "serve": "run the gateway (the default)",
     "demo": "run the gateway in front of a stub model, with nothing to set up",
     "keys": "add, rotate, revoke and list keys",
+    "usage": "show what each key has used, by day or month",
     "doctor": "check the settings, the gateway and its replicas, and name each remedy",
     "ask": "ask for one decision, or for a file of them",
     "stats": "show a running gateway's figures",
