@@ -1,22 +1,26 @@
 """The key file, the commands that edit it, and a gateway that follows it."""
 
+import errno
 import hashlib
 import json
 import os
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
-from rig import ASK, eventually, front, questions, reason
+from rig import ASK, PATIENCE, eventually, front, questions, reason
 
+from seatgate.access import keyring as keyring_module
 from seatgate.access.keyfile import Key, digest_of, editing_keys, read_keys
 from seatgate.access.keyring import Keyring
 from seatgate.config import Settings
 from seatgate.errors import Refusal, SetupError
 
-# As format version 1 was written. Never edit it.
+# As each format version was written. Never edit them.
 VERSION_1 = Path(__file__).with_name("keys_v1.json")
+VERSION_2 = Path(__file__).with_name("keys_v2.json")
 
 
 @pytest.fixture
@@ -24,8 +28,8 @@ def path(tmp_path):
     return tmp_path / "etc" / "keys.json"
 
 
-def keys(path, *args):
-    return front("keys", *args, FRONT_KEYS=str(path))
+def keys(path, *args, **variables):
+    return front("keys", *args, FRONT_KEYS=str(path), **variables)
 
 
 def owner(path, token, now=None):
@@ -46,9 +50,8 @@ def test_a_token_is_shown_once_and_only_its_digest_is_kept(path):
     listing = keys(path, "list").stdout
     assert token not in path.read_text() + listing + added.stderr
     assert hashlib.sha256(token.encode()).hexdigest() in path.read_text()
-    assert (
-        " ".join(listing.splitlines()[1].split()) == "judge decide 5 900 2 2999-01-02T00:00:00Z -"
-    )
+    row = " ".join(listing.splitlines()[1].split())
+    assert row == "judge decide 5 900 2 2999-01-02T00:00:00Z - - - -"
     assert (path.stat().st_mode & 0o777, owner(path, token)) == (0o600, "judge")
     assert keys(path, "revoke", "judge").stdout == "" and owner(path, token) is None
 
@@ -76,6 +79,12 @@ def test_rotation_grace_and_expiry(path):
         (["rotate", "b"], "no key named"),
         (["rotate", "a", "--grace", "-1"], "--grace"),
         (["revoke", "b"], "no key named"),
+        (["set", "b", "--rpm", "1"], "no key named"),
+        (["set", "a"], "nothing to change"),
+        (["set", "a", "--tpm", "2k"], "whole number"),
+        (["set", "a", "--note", "\x1b[2J"], "one line"),
+        (["set", "a", "--tokens-per-day", "5"], "FRONT_USAGE"),
+        (["add", "b", "--tokens-per-month", "5"], "FRONT_USAGE"),
     ],
 )
 def test_a_mistake_changes_nothing(path, args, said):
@@ -147,12 +156,15 @@ def test_format_version_1_opens_whole_also_as_an_editor_saves_it(tmp_path):
         {"rpm": "5"},
         {"weight": 0},
         {"x": 1},
+        {"tokens_per_day": 0},
+        {"tokens_per_month": "5"},
+        {"note": 5},
     ],
 )
 def test_a_broken_file_is_never_overwritten(tmp_path, change):
     document = json.loads(VERSION_1.read_text())
     document["keys"][0] |= change
-    for text in json.dumps(document), "", '{"version": 2, "keys": []}':
+    for text in json.dumps(document), "", '{"version": 3, "keys": []}':
         (path := tmp_path / "keys.json").write_text(text)
         with (
             pytest.raises(SetupError, match=r"key file .* (is broken|upgrade)"),
@@ -206,3 +218,104 @@ def test_a_lost_token_file_holds_up_no_revocation(rigs, tmp_path):
         rig.get("/stats", key="one").ok
         and "token file" in rig.logged(1, "keys_not_reloaded")[0]["message"]
     )
+
+
+def test_set_changes_only_what_is_given_and_keeps_the_token(path):
+    token = keys(path, "add", "a", "--rpm", "5", "--tpm", "900", "--expires", "1h").stdout.strip()
+    options = "--rpm none --tokens-per-day 70 --weight 3 --scope monitor --expires None"
+    changed = keys(path, "set", "a", *options.split(), "--note", "Zoë, x12", FRONT_USAGE="u.db")
+    assert (changed.returncode, changed.stdout) == (0, "")
+    assert read_keys(path)["a"] == Key(
+        "a", digest_of(token), ("monitor",), tpm=900, weight=3, tokens_per_day=70, note="Zoë, x12"
+    )
+    assert keys(path, "list").stdout.split()[-4:] == ["70", "-", "Zoë,", "x12"]
+
+
+def test_format_version_2_opens_whole_and_is_written_as_it_was(tmp_path):
+    path = tmp_path / "keys.json"
+    path.write_bytes(VERSION_2.read_bytes())
+    with editing_keys(path) as stored:
+        judge = stored["judge"]
+    assert (judge.tokens_per_day, judge.tokens_per_month) == (5_000_000, 90_000_000)
+    assert (judge.digest, judge.rpm, judge.note) == (digest_of("new"), 60, "Évaluation team")
+    assert path.read_bytes() == VERSION_2.read_bytes()
+
+
+def test_a_file_that_uses_nothing_new_is_written_as_release_1_wrote_it(tmp_path):
+    path = tmp_path / "keys.json"
+    path.write_bytes(VERSION_2.read_bytes())
+    keys(path, "set", "judge", "--tokens-per-day", "none", "--tokens-per-month", "none")
+    assert json.loads(path.read_text())["version"] == 2
+    keys(path, "set", "judge", "--note", "")
+    assert path.read_bytes() == VERSION_1.read_bytes()
+
+
+def store(path, **limits_by_name):
+    """Replace the file's keys. A key's token is its name."""
+    with editing_keys(path) as stored:
+        stored.clear()
+        for name, limits in limits_by_name.items():
+            stored[name] = Key(name, digest_of(name), **limits)
+
+
+def refusal_of(keyring, token):
+    with pytest.raises(Refusal) as refused:
+        keyring.authenticate(f"Bearer {token}", time.time())
+    return refused.value
+
+
+@pytest.mark.parametrize("budget", ["tokens_per_day", "tokens_per_month"])
+def test_a_budget_with_no_usage_file_stops_a_start(path, budget):
+    store(path, a={budget: 5})
+    with pytest.raises(SetupError, match="FRONT_USAGE"):
+        Keyring(Settings(keys=path))
+    keyring = Keyring(Settings(keys=path, usage=path.with_name("usage.db")))
+    assert keyring.authenticate("Bearer a", time.time()).name == "a"
+
+
+def test_a_budget_with_no_usage_file_locks_its_key_out_and_holds_up_no_revocation(path):
+    store(path, a={}, revoked={}, other={})
+    keyring = Keyring(Settings(keys=path))
+    store(path, a={"tokens_per_day": 5}, revoked={}, other={})
+    assert keys(path, "revoke", "revoked").returncode == 0
+    assert keyring.reload() and "FRONT_USAGE" in keyring.problem
+    assert [refusal_of(keyring, token).status for token in ("a", "revoked")] == [403, 401]
+    assert keyring.authenticate("Bearer other", time.time()).name == "other"
+
+
+def test_a_revocation_that_could_not_be_read_is_read_again(path, monkeypatch):
+    def no_descriptor(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    store(path, a={}, b={})
+    keyring = Keyring(Settings(keys=path))
+    store(path, b={})
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_text", no_descriptor)
+        assert [keyring.reload(), keyring.reload()] == [True, False]  # it is news only once
+        assert "Too many open files" in keyring.problem
+    assert [keyring.reload(), keyring.reload()] == [True, False]
+    assert (keyring.problem, refusal_of(keyring, "a").status) == (None, 401)
+
+
+def test_a_slow_reload_does_not_undo_a_later_revocation(path, monkeypatch):
+    has_read = threading.Event()
+    resume = threading.Event()
+
+    def slow_first_read(path):
+        stored = read_keys(path)
+        if not has_read.is_set():
+            has_read.set()
+            resume.wait(PATIENCE)
+        return stored
+
+    store(path, a={}, b={})
+    keyring = Keyring(Settings(keys=path))
+    monkeypatch.setattr(keyring_module, "read_keys", slow_first_read)
+    with ThreadPoolExecutor(2) as threads:
+        threads.submit(keyring.reload, force=True)
+        has_read.wait(PATIENCE)
+        store(path, b={})
+        wait([threads.submit(keyring.reload)], timeout=0.1)  # its chance to overtake the first
+        resume.set()
+    assert refusal_of(keyring, "a").status == 401

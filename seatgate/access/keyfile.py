@@ -1,10 +1,15 @@
-"""The key file: its format, and changing it safely. It holds digests of tokens, never tokens."""
+"""The key file: its format, and changing it safely. It holds digests of tokens, never tokens.
+
+Version 2 adds budgets and a note. The file is written as version 1 whenever no key has either, so
+that release 1.0.0 can read it after a rollback.
+"""
 
 import fcntl
 import hashlib
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
@@ -14,12 +19,15 @@ from typing import Any
 from seatgate.config import NAME, NAME_RULE, read_text
 from seatgate.errors import SetupError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_VERSION_2_FIELDS = ("tokens_per_day", "tokens_per_month", "note")
+LIMITS = ("rpm", "tpm", "tokens_per_day", "tokens_per_month")
 SCOPES = ("decide", "monitor")
 DEFAULT_KEY = "default"
 MIN_WEIGHT = 0.001
 MAX_WEIGHT = 1000
-MAX_QUOTA = 10**12
+MAX_LIMIT = 10**12
+MAX_NOTE_LENGTH = 200
 MAX_TIME = 2**37  # a Unix time in the year 6325
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
@@ -40,6 +48,9 @@ class Key:
     expires: int | None = None  # Unix time
     old_digest: str | None = None  # of the token before the last rotation
     old_expires: int | None = None
+    tokens_per_day: int | None = None
+    tokens_per_month: int | None = None
+    note: str | None = None
 
     def __post_init__(self) -> None:
         if not NAME.fullmatch(self.name):
@@ -49,13 +60,27 @@ class Key:
                 raise ValueError("a digest must be sha256: and 64 hexadecimal digits")
         if not self.scopes or not set(self.scopes) <= set(SCOPES):
             raise ValueError(f"scopes must be a list of some of {', '.join(SCOPES)}")
-        if not all(_unset_or_within(quota, 1, MAX_QUOTA) for quota in (self.rpm, self.tpm)):
-            raise ValueError("rpm and tpm must be whole numbers above 0")
+        for limit in LIMITS:
+            if not _unset_or_within(getattr(self, limit), 1, MAX_LIMIT):
+                raise ValueError(f"{limit} must be a whole number above 0 and at most {MAX_LIMIT}")
         if not MIN_WEIGHT <= self.weight <= MAX_WEIGHT:
             raise ValueError(f"weight must be from {MIN_WEIGHT} to {MAX_WEIGHT}")
         for expiry in self.expires, self.old_expires:
             if not _unset_or_within(expiry, 0, MAX_TIME):
                 raise ValueError("an expiry must be a Unix time")
+        if self.note is not None and not _is_note(self.note):
+            raise ValueError(f"a note must be one line of at most {MAX_NOTE_LENGTH} characters")
+
+    @property
+    def has_budget(self) -> bool:
+        return self.tokens_per_day is not None or self.tokens_per_month is not None
+
+
+def _is_note(value: object) -> bool:
+    """Control characters are refused, since the note is printed to a terminal."""
+    if not isinstance(value, str) or len(value) > MAX_NOTE_LENGTH:
+        return False
+    return not any(unicodedata.category(character) in ("Cc", "Cs") for character in value)
 
 
 def _unset_or_within(value: object, low: int, high: int) -> bool:
@@ -91,8 +116,8 @@ def _check_version(document: Any, path: Path) -> None:
     if type(version) is int and version > FORMAT_VERSION:
         cause = f"the key file {path} is in format version {version}, from a later release"
         raise SetupError(cause, "upgrade seatgate")
-    if version != FORMAT_VERSION:
-        raise ValueError(f"version must be the number {FORMAT_VERSION}")
+    if version not in (1, 2):
+        raise ValueError("version must be the number 1 or 2")
 
 
 def _parse_keys(entries: list[Any]) -> dict[str, Key]:
@@ -138,14 +163,25 @@ def editing_keys(path: Path) -> Iterator[dict[str, Key]]:
             fcntl.flock(folder, fcntl.LOCK_EX)
             keys = read_keys(path)
             yield keys
-            entries = [asdict(key) for key in keys.values()]
-            _replace(path, {"version": FORMAT_VERSION, "keys": entries})
+            _replace(path, _document(keys))
             os.fsync(folder)
         finally:
             os.close(folder)
     except OSError as error:
         cause = f"cannot write the key file {path} ({error.strerror}), so it is unchanged"
         raise SetupError(cause, "check its folder's permissions and free space") from None
+
+
+def _document(keys: dict[str, Key]) -> dict[str, Any]:
+    version = 1
+    entries = [asdict(key) for key in keys.values()]
+    for entry in entries:
+        for name in _VERSION_2_FIELDS:
+            if entry[name] is None:
+                del entry[name]
+            else:
+                version = 2
+    return {"version": version, "keys": entries}
 
 
 def _replace(path: Path, document: object) -> None:

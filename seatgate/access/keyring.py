@@ -1,6 +1,7 @@
 """The keys in force, and telling whose a request is."""
 
 import math
+import threading
 from contextlib import suppress
 
 from seatgate.access.keyfile import DEFAULT_KEY, SCOPES, Key, digest_of, read_keys
@@ -11,6 +12,7 @@ from seatgate.errors import Refusal, SetupError
 class Keyring:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._reloading = threading.Lock()  # or a slow read could undo a later one
         self._file_stamps: list[object] = []
         self._stored: dict[str, Key] = {}
         self._token: str | None = None
@@ -38,31 +40,52 @@ class Keyring:
         key, expires = found
         if now >= expires:
             raise _unauthorized("this token has expired; ask the operator for a new one")
+        if key.has_budget and self._settings.usage is None:
+            cause = f"key {key.name} has a budget, and the gateway has no usage file to keep it in"
+            raise Refusal("permission_error", cause, "ask the operator to set FRONT_USAGE")
         return key
 
     def reload(self, *, force: bool = False) -> bool:
-        """Read the files if they changed, and say whether they did.
+        """Read the files if they may have changed, and say whether there is news.
 
-        A broken file keeps its last good keys in force.
+        A file that cannot be read keeps its last good keys in force. It is tried again at every
+        call, since the cause may pass while the file stays the same.
         """
-        stamps = self._read_stamps()
-        if stamps == self._file_stamps and not force:
-            return False
-        self._file_stamps = stamps
-        # Each file is read on its own, so that a broken token file cannot hold up a revocation.
-        error = None
-        try:
-            self._token = self._settings.default_token()
-        except SetupError as raised:
-            error = raised
+        with self._reloading:
+            stamps = self._read_stamps()
+            changed = force or stamps != self._file_stamps
+            if not changed and not self._error:
+                return False
+            self._file_stamps = stamps
+            problem_before = self.problem
+            # No step depends on another, so that no error can hold up a revocation.
+            errors = [self._read_keys(), self._read_token(), self._check_budgets()]
+            self._error = next(filter(None, errors), None)
+            self._index()
+            return changed or self.problem != problem_before
+
+    def _read_keys(self) -> SetupError | None:
         try:
             if self._settings.keys:
                 self._stored = read_keys(self._settings.keys)
-        except SetupError as raised:
-            error = raised
-        self._error = error
-        self._index()
-        return True
+        except SetupError as error:
+            return error
+        return None
+
+    def _read_token(self) -> SetupError | None:
+        try:
+            self._token = self._settings.default_token()
+        except SetupError as error:
+            return error
+        return None
+
+    def _check_budgets(self) -> SetupError | None:
+        names = [key.name for key in self._stored.values() if key.has_budget]
+        if names and self._settings.usage is None:
+            cause = f"a budget needs a usage file, so these keys cannot be used: {', '.join(names)}"
+            remedy = "set FRONT_USAGE and restart, or remove the budgets with `keys set`"
+            return SetupError(cause, remedy)
+        return None
 
     def _index(self) -> None:
         keys = dict(self._stored)

@@ -1,0 +1,148 @@
+"""What each key has used. Requests add to sums in memory, and a thread saves them every second.
+
+While the file cannot be used, the sums wait in memory and the gateway goes on answering.
+"""
+
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import date, timedelta
+from pathlib import Path
+
+from seatgate.access.periods import HOUR_SECONDS, day_of
+from seatgate.access.usage_file import Counts, UsageFile
+from seatgate.errors import SetupError
+from seatgate.record import Notify, Record
+
+SAVE_SECONDS = 1.0
+RECENT_DAYS = 62  # covers this month and the last
+COUNT_ROUTE = "/v1/count"  # its questions are counted, not decided
+
+Restore = Callable[[str, date, int], None]  # takes a key's name, a day and its stored tokens
+
+
+class Usage:
+    def __init__(self, path: Path | None, restore: Restore, notify: Notify) -> None:
+        """With no path, usage is kept in memory alone."""
+        self._file = UsageFile(path) if path else None
+        self._restore = restore
+        self._notify = notify
+        self._lock = threading.Lock()
+        self._unsaved: defaultdict[tuple[int, str], Counts] = defaultdict(Counts)  # by hour, key
+        self._recent: defaultdict[str, dict[date, Counts]] = defaultdict(dict)  # by key, then day
+        self._loaded = False
+        self._stopping = threading.Event()
+        self._saver: threading.Thread | None = None
+        self.problem: str | None = None  # why the file cannot be used
+
+    @property
+    def stored(self) -> bool:
+        """Whether what is added now will outlive this process."""
+        return self._file is not None and self.problem is None
+
+    def start(self) -> None:
+        """Read the file, so that budgets hold from the first request on."""
+        self._sync()
+        if self._file:
+            self._saver = threading.Thread(target=self._keep_saving, name="usage", daemon=True)
+            self._saver.start()
+
+    def stop(self) -> None:
+        """Save all that was added."""
+        self._stopping.set()
+        if self._saver:
+            self._saver.join()
+        self._sync()
+        if self.problem:
+            # The log is the last place left for these.
+            for (hour, key), counts in self._take_unsaved().items():
+                self._notify("error", "usage_lost", {"hour": hour, "key": key} | vars(counts))
+
+    def add(self, record: Record) -> None:
+        if record.key is None:
+            return
+        counts = Counts(requests=1, tokens=record.charged_tokens)
+        if record.outcome == "refused":
+            counts.refusals = 1
+        elif record.outcome == "finished" and record.route != COUNT_ROUTE:
+            counts.decisions = record.questions or 0
+        hour = int(record.time) // HOUR_SECONDS * HOUR_SECONDS
+        with self._lock:
+            self._add_recent_locked(record.key, day_of(hour), counts)
+            if self._file:
+                self._unsaved[hour, record.key].add(counts)
+
+    def recent(self, now: float, key: str | None = None) -> dict[str, dict[date, Counts]]:
+        """The counts of the last `RECENT_DAYS` days, saved or not, for one key or for all."""
+        first = _first_recent_day(now)
+        recent: defaultdict[str, dict[date, Counts]] = defaultdict(dict)
+        with self._lock:
+            for name in [key] if key else self._recent:
+                for day, counts in self._recent[name].items():
+                    if day >= first:
+                        recent[name][day] = Counts(**vars(counts))
+        return dict(recent)
+
+    def _add_recent_locked(self, key: str, day: date, counts: Counts) -> None:
+        days = self._recent[key]
+        if day not in days:
+            if len(days) >= RECENT_DAYS:
+                del days[min(days)]
+            days[day] = Counts()
+        days[day].add(counts)
+
+    def _keep_saving(self) -> None:
+        while not self._stopping.wait(SAVE_SECONDS):
+            self._sync()
+
+    def _sync(self) -> None:
+        if self._file is None:
+            return
+        try:
+            # Nothing is saved before the file has been read, or it would be counted twice.
+            if not self._loaded:
+                self._load(self._file)
+            self._save(self._file)
+        except SetupError as error:
+            if str(error) != self.problem:
+                self._notify("error", "usage_not_saved", {"message": str(error)})
+            self.problem = str(error)
+        else:
+            if self.problem:
+                self._notify("info", "usage_saved_again", {})
+            self.problem = None
+
+    def _load(self, file: UsageFile) -> None:
+        if not os.path.exists(file.path):
+            file.add_hours({})  # creates it
+        now = time.time()
+        for (day, key), counts in file.read_days(_first_recent_day(now), day_of(now)).items():
+            self._restore(key, day, counts.tokens)
+            with self._lock:
+                self._add_recent_locked(key, day, counts)
+        self._loaded = True
+        file.add_hours({})  # so that a read-only file is reported now, not at the first request
+
+    def _save(self, file: UsageFile) -> None:
+        hours = self._take_unsaved()
+        if not hours and not self.problem:
+            return
+        try:
+            file.add_hours(hours)
+        except SetupError:
+            with self._lock:
+                for hour_and_key, counts in hours.items():
+                    self._unsaved[hour_and_key].add(counts)
+            raise
+
+    def _take_unsaved(self) -> dict[tuple[int, str], Counts]:
+        with self._lock:
+            hours = self._unsaved
+            self._unsaved = defaultdict(Counts)
+        return hours
+
+
+def _first_recent_day(now: float) -> date:
+    return day_of(now) - timedelta(days=RECENT_DAYS - 1)

@@ -1,0 +1,133 @@
+"""The usage file: a SQLite database with one row of counts for each key and UTC hour.
+
+The file is opened anew for each read or write, so an operator can move a broken one away while the
+gateway runs. It uses SQLite's default journal: with a write-ahead log, a reader would need to
+write to the folder, and one that ran as root would leave files that lock the gateway out.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from seatgate.access.periods import DAY_SECONDS, day_of, start_of
+from seatgate.errors import SetupError
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
+
+FORMAT_VERSION = 1  # SQLite's user_version
+APPLICATION_ID = int.from_bytes(b"sgus")  # tells the file from other programs' databases
+LOCK_SECONDS = 5.0  # how long to wait for another reader or writer
+
+_CREATE = """
+CREATE TABLE usage (
+    hour INTEGER NOT NULL,  -- the Unix time at which it begins
+    key TEXT NOT NULL,
+    requests INTEGER NOT NULL,
+    decisions INTEGER NOT NULL,
+    tokens INTEGER NOT NULL,
+    refusals INTEGER NOT NULL,
+    PRIMARY KEY (hour, key)
+) WITHOUT ROWID
+"""
+_ADD = """
+INSERT INTO usage VALUES (:hour, :key, :requests, :decisions, :tokens, :refusals)
+ON CONFLICT (hour, key) DO UPDATE SET
+    requests = requests + :requests,
+    decisions = decisions + :decisions,
+    tokens = tokens + :tokens,
+    refusals = refusals + :refusals
+"""
+_SUM_BY_DAY = f"""
+SELECT min(hour), key, sum(requests), sum(decisions), sum(tokens), sum(refusals)
+FROM usage WHERE hour >= ? AND hour < ?
+GROUP BY hour / {DAY_SECONDS}, key
+"""
+
+
+@dataclass
+class Counts:
+    requests: int = 0
+    decisions: int = 0  # questions that were answered
+    tokens: int = 0  # as charged
+    refusals: int = 0
+
+    def add(self, other: "Counts") -> None:
+        self.requests += other.requests
+        self.decisions += other.decisions
+        self.tokens += other.tokens
+        self.refusals += other.refusals
+
+
+class UsageFile:
+    """Each method raises SetupError if it fails, and then leaves the file as it was."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read_days(
+        self, first: date = date.min, last: date = date.max
+    ) -> dict[tuple[date, str], Counts]:
+        """The counts by day and key, oldest first. The whole file is checked for damage."""
+        with self._open(create=False) as database:
+            database.execute("BEGIN")
+            if not self._has_table(database):
+                return {}
+            if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+                raise self._broken("its pages are damaged")
+            span = start_of(first), start_of(last) + DAY_SECONDS
+            rows = database.execute(_SUM_BY_DAY, span).fetchall()
+        return {(day_of(hour), key): Counts(*counts) for hour, key, *counts in rows}
+
+    def add_hours(self, hours: Mapping[tuple[int, str], Counts]) -> None:
+        """Add counts by hour and key to the stored ones, all or none. Creates a missing file."""
+        rows = [{"hour": hour, "key": key} | vars(counts) for (hour, key), counts in hours.items()]
+        with self._open(create=True) as database:
+            database.execute("BEGIN IMMEDIATE")
+            if not self._has_table(database):
+                database.execute(_CREATE)
+                database.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            database.executemany(_ADD, rows)
+            database.execute("COMMIT")
+
+    @contextmanager
+    def _open(self, *, create: bool) -> Iterator["Connection"]:
+        try:
+            import sqlite3  # an optional part of a Python build
+        except ImportError:
+            cause = "this Python has no sqlite3 module, which the usage file needs"
+            raise SetupError(cause, "install a Python that has it, or unset FRONT_USAGE") from None
+        # A reader asks to write too, so that it can roll back a write that a crash cut short.
+        # SQLite falls back to reading where it may not write.
+        uri = f"{self.path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
+        try:
+            database = sqlite3.connect(uri, LOCK_SECONDS, isolation_level=None, uri=True)
+            with closing(database):  # which rolls back what was not committed
+                yield database
+        except sqlite3.OperationalError as error:
+            cause = f"cannot use the usage file {self.path} ({error})"
+            remedy = "check that its folder exists, and the permissions and free space there"
+            raise SetupError(cause, remedy) from None
+        except sqlite3.DatabaseError as error:
+            raise self._broken(str(error)) from None
+
+    def _has_table(self, database: "Connection") -> bool:
+        """False for a new, empty file. Raises SetupError for one that we must not touch."""
+        if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
+            return False
+        if database.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
+            cause = f"{self.path} is another program's database, not a usage file"
+            raise SetupError(cause, "set FRONT_USAGE to another path")
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version != FORMAT_VERSION:
+            cause = f"the usage file {self.path} is in format version {version}"
+            raise SetupError(f"{cause}, from a later release", "upgrade seatgate")
+        return True
+
+    def _broken(self, problem: str) -> SetupError:
+        cause = f"the usage file {self.path} is broken ({problem})"
+        return SetupError(cause, "restore a copy, or move it away to start a new one")
