@@ -329,7 +329,7 @@ def test_running_out_of_descriptors_pauses_the_accept_loop(bare, monkeypatch):
         patch.setattr(socket.socket, "accept", no_descriptor)
         patch.setattr(server.time, "sleep", pauses.append)
         bare.server.get_request()
-    assert 0.1 in pauses
+    assert server.RETRY_SECONDS in pauses
 
 
 def test_a_bug_is_a_json_500_whose_message_stays_out_of_the_log(rig, monkeypatch):

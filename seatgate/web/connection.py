@@ -22,7 +22,8 @@ HEAD_SECONDS = 10.0
 BODY_SECONDS = 30.0
 WRITE_SECONDS = 60.0
 LINGER_SECONDS = 2.0
-LINGER_BYTES = 16 << 20
+LINGER_BYTES = 64 << 20  # more than the largest body, so that any refusal of one arrives
+ANONYMOUS_REQUESTS_A_SECOND = 500
 _HANG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
 _http_date = lru_cache(maxsize=1)(format_date_time)
 
@@ -44,11 +45,13 @@ class Connection:
     def __init__(
         self,
         sock: socket.socket,
+        address: str | None,
         table: ConnectionTable,
         respond: Callable[[Request], Reply],
         refuse: Callable[[Refusal], Reply],
     ) -> None:
         self._sock = sock
+        self._address = address
         self._table = table
         self._respond = respond
         self._refuse = refuse
@@ -93,10 +96,17 @@ class Connection:
         # Bytes left unread would be taken for the next request.
         closing = self._unread or not keep_alive or self._table.draining
         # Idle before the write, or a peer that never reads could hold its place.
-        self._table.mark_idle(self._sock)
+        self._table.mark_idle(self._sock, anonymous=reply.anonymous)
         self._io.allow(WRITE_SECONDS)
         self._io.send(encode_reply(reply, closing=closing, head_only=head_only))
+        if reply.anonymous and not closing:
+            self._pause()
         return not closing
+
+    def _pause(self) -> None:
+        """Keep all anonymous connections together to a rate that leaves the CPU to the others."""
+        seconds = self._table.anonymous / ANONYMOUS_REQUESTS_A_SECOND
+        self._io.shows(select.POLLHUP, seconds)  # an eviction ends the wait
 
     def _read_head(self) -> framing.Head:
         self._io.allow(HEAD_SECONDS)
@@ -120,6 +130,7 @@ class Connection:
             headers=head.headers,
             read_body=partial(self._read_body, head, length),
             gone=self._gone,
+            address=self._address,
         )
 
     def _read_body(

@@ -19,7 +19,9 @@ from seatgate.web.messages import Reply, Request, refusal_reply
 from seatgate.web.threads import Threads
 
 BACKLOG = 1024
+THREAD_ATTEMPTS = 3
 POLL_SECONDS = 0.1  # how soon the accept loop notices a stop
+RETRY_SECONDS = 0.005  # for an evicted connection to give up its descriptor or its thread
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -36,6 +38,12 @@ def listen(host: str, port: int) -> socket.socket:
         if code == "EADDRINUSE":
             raise SetupError(cause, "stop what uses it or choose another port") from None
         raise SetupError(cause, "check the address and port") from None
+
+
+def _ip_address(peer: object) -> str | None:
+    if not isinstance(peer, tuple):  # a Unix socket
+        return None
+    return str(peer[0]).removeprefix("::ffff:")  # as an IPv6 listener shows an IPv4 caller
 
 
 class Server(ThreadingHTTPServer):
@@ -104,7 +112,8 @@ class Server(ThreadingHTTPServer):
             sock, address = self.socket.accept()
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
-                time.sleep(0.1)  # the listener stays readable, so the accept loop would spin
+                self._table.make_room()
+                time.sleep(RETRY_SECONDS)  # the listener stays readable, so the loop would spin
             raise
         if self.tls:
             # The handshake is left to the connection's thread, where a silent client blocks nobody.
@@ -112,21 +121,31 @@ class Server(ThreadingHTTPServer):
         return sock, address
 
     def process_request(self, request: Any, client_address: Any) -> None:
-        if self._table.add(request):
-            serve = partial(self.process_request_thread, request, client_address)
-            with suppress(RuntimeError):  # the system is out of threads
-                self._connection_threads.run(serve)
-                return
+        serve = partial(self.process_request_thread, request, client_address)
+        if self._table.add(request) and self._start_thread(serve):
+            return
         if not self.tls:
             self._say_full(request)
         self.shutdown_request(request)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
-        Connection(request, self._table, self._respond, self._refuse).serve()
+        address = _ip_address(client_address)
+        Connection(request, address, self._table, self._respond, self._refuse).serve()
 
     def shutdown_request(self, request: Any) -> None:
         self._table.remove(request)
         request.close()
+
+    def _start_thread(self, serve: Callable[[], None]) -> bool:
+        for _ in range(THREAD_ATTEMPTS):
+            try:
+                self._connection_threads.run(serve)
+            except RuntimeError:  # the system is out of threads
+                self._table.make_room()
+                time.sleep(RETRY_SECONDS)
+            else:
+                return True
+        return False
 
     def _say_full(self, sock: socket.socket) -> None:
         refusal = Refusal("seat_full", "too many connections are open", "retry later")

@@ -31,14 +31,14 @@ class TimedSocket(io.RawIOBase):
         self._apply_time_left()
         self.sock.sendall(data)
 
-    def shows(self, events: int) -> bool:
-        """Whether any of these `poll` events is there now. `select` fails on high descriptors."""
+    def shows(self, events: int, seconds: float = 0.0) -> bool:
+        """Whether any of these `poll` events comes in time. `select` fails on high descriptors."""
         descriptor = self.sock.fileno()
         if descriptor < 0:
             return True
         poller = select.poll()
         poller.register(descriptor, events)
-        return bool(poller.poll(0))
+        return bool(poller.poll(seconds * 1000))
 
     def _apply_time_left(self) -> None:
         left = self._deadline - time.monotonic()
