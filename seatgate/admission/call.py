@@ -106,6 +106,24 @@ class Call:
     question_ids: tuple[str, ...]
     size: Size
     prompts: Prompts | None  # None when each prompt was tokenized whole and its ids were not kept
+    tails: tuple[str, ...] = ()  # each question's key in `prompts.tails`
+    two_way: bool = False  # read bidirectionally, so that nothing is cached
+    images: int = 0
+
+    @property
+    def identity(self) -> tuple[bytes, ...]:
+        """Equal for calls that send a shim the same bytes."""
+        return self.state_json, self.rest_json
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that this call keeps alive, including what it shares with its request."""
+        tails = self.prompts.tail_bytes if self.prompts else 0
+        return len(self.state_json) + len(self.rest_json) + tails
+
+    def body_parts(self) -> list[bytes]:
+        """The body, without a copy of the state."""
+        return [b'{"state":', self.state_json, b"," + self.rest_json[1:]]
 
     def body(self) -> bytes:
-        return b'{"state":%s,%s' % (self.state_json, self.rest_json[1:])
+        return b"".join(self.body_parts())

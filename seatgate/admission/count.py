@@ -32,6 +32,7 @@ class Count:
     sizes: list[Size]  # for each call
     lower_bound: bool = False  # counting stopped early, and the request is too long
     prompts: Prompts | None = None
+    tails: Sequence[Sequence[str]] = ()  # of each call's questions, if there are `prompts`
 
 
 class _NoSeam(Exception):
@@ -132,7 +133,9 @@ class TokenCounter:
     def _one_question(self, frame: Frame, state: str, tail: str) -> Count:
         """A lone prompt shares nothing, so its tail is given all of its ids."""
         ids = array("I", self._tokenize_alone(frame.before + state + frame.after + tail))
-        return Count([_size([ids])], prompts=Prompts(frame, to_json(state), (), {tail: ids}))
+        return Count(
+            [_size([ids])], prompts=Prompts(frame, to_json(state), (), {tail: ids}), tails=[[tail]]
+        )
 
     def _many_questions(
         self, frame: Frame, state: str, calls: list[list[str]], joiner_id: int
@@ -158,7 +161,7 @@ class TokenCounter:
             unfinished = len(tail_ids) < len(distinct_tails)
             if unfinished and any(size.total > give_up_above for size in sizes):
                 return Count(sizes, lower_bound=True)
-        return Count(sizes, prompts=Prompts(frame, to_json(state), head_ids, tail_ids))
+        return Count(sizes, prompts=Prompts(frame, to_json(state), head_ids, tail_ids), tails=calls)
 
     def _give_up_above(self, head: str, calls: list[list[str]], batches: int) -> int:
         """Far past the cap, the exact figure is not worth the tokenizer's time.

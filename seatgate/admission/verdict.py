@@ -58,8 +58,9 @@ class Verdict:
                 tuple(questions),
                 size,
                 prompts,
+                tuple(self.count.tails[index]) if prompts else (),
             )
-            for questions, size in zip(calls, self.count.sizes, strict=True)
+            for index, (questions, size) in enumerate(zip(calls, self.count.sizes, strict=True))
         ]
 
 

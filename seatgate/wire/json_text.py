@@ -1,0 +1,117 @@
+"""JSON whose numbers keep their spelling.
+
+To a model, version 3.10 is not version 3.1. A number that Python would spell otherwise is read as
+a `Number`; all others are plain ints and floats, which keeps most JSON on the fast path.
+"""
+
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass
+from json.encoder import encode_basestring
+from typing import Any
+
+Json = dict[str, Any]
+
+_MINUS_ZERO = re.compile(r"-0(?![0-9.eE])")
+
+
+@dataclass(frozen=True, slots=True)
+class Number:
+    """A number as it was written. The `json` module raises TypeError on it; `dumps` writes it."""
+
+    text: str
+
+    def __float__(self) -> float:
+        return float(self.text)
+
+
+class NotAllowed(ValueError):
+    """Something that Python's parser takes, though it is not sound JSON."""
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(f"{problem}; {remedy}")
+        self.problem = problem
+        self.remedy = remedy
+
+
+def _read_float(text: str) -> float | Number:
+    value = float(text)
+    return value if repr(value) == text else Number(text)
+
+
+def _read_int(text: str) -> int | Number:
+    return Number(text) if text == "-0" else int(text)
+
+
+def _refuse_constant(name: str) -> None:
+    raise NotAllowed(f"{name} is not a JSON number", "send null or a string")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
+    """A repeated name would silently drop a part of the record, or an option."""
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        repeated = Counter(name for name, _ in pairs).most_common(1)[0][0]
+        problem = f"the name {repeated[:80]!r} stands twice in one object"
+        raise NotAllowed(problem, "give each member its own")
+    return members
+
+
+_HOOKS: Json = {
+    "object_pairs_hook": _without_repeats,
+    "parse_float": _read_float,
+    "parse_constant": _refuse_constant,
+}
+_decoder = json.JSONDecoder(**_HOOKS)
+_decoder_of_minus_zero = json.JSONDecoder(**_HOOKS, parse_int=_read_int)  # slower on integers
+
+
+def loads(document: str | bytes) -> Any:
+    """Raises ValueError for anything but sound JSON, and RecursionError for very deep nesting."""
+    if isinstance(document, bytes):
+        document = document.decode(json.detect_encoding(document), "surrogatepass")
+    decoder = _decoder_of_minus_zero if _MINUS_ZERO.search(document) else _decoder
+    return decoder.decode(document)
+
+
+def dumps(value: object, *, spaced: bool = False, indented: bool = False) -> str:
+    """JSON with non-ASCII text as it is: compact, or as `json.dumps` spaces or indents it by 1."""
+    colon = ": " if spaced or indented else ":"
+    comma = ", " if spaced else ","
+    indent = " " if indented else ""
+    pieces: list[str] = []
+
+    def write(value: object, margin: str) -> None:
+        if isinstance(value, str):
+            pieces.append(encode_basestring(value))
+        elif isinstance(value, Number):
+            pieces.append(value.text)
+        elif type(value) in (int, float):
+            pieces.append(repr(value))
+        elif value and isinstance(value, dict):
+            inner = margin + indent
+            before = "{" + inner
+            for name, member in value.items():
+                pieces.append(before + encode_basestring(name) + colon)
+                write(member, inner)
+                before = comma + inner
+            pieces.append(margin + "}")
+        elif value and isinstance(value, list):
+            inner = margin + indent
+            before = "[" + inner
+            for item in value:
+                pieces.append(before)
+                write(item, inner)
+                before = comma + inner
+            pieces.append(margin + "]")
+        else:
+            pieces.append(json.dumps(value))
+
+    write(value, "\n" if indented else "")
+    return "".join(pieces)
+
+
+def escape_non_ascii(document: str) -> str:
+    """A JSON document as `ensure_ascii` would have written it."""
+    return re.sub(r"[^\n -~]+", lambda run: json.dumps(run[0])[1:-1], document)
