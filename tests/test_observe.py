@@ -5,6 +5,7 @@ import re
 import threading
 from collections import Counter
 from contextlib import suppress
+from operator import itemgetter
 
 import pytest
 from rig import ASK, PATIENCE, TOKEN, decisions, eventually, questions
@@ -188,55 +189,89 @@ def test_means_and_rates_divide_by_what_they_cover():
     ]
 
 
-def test_windows_keep_their_true_length_and_leave_gaps_missing():
-    def at(clock, busy, trouble=None):
-        replica = {"busy_seconds": busy, "peak_calls": 3, "trouble": trouble}
-        return {"clock": clock, "busy_seconds": busy, "peak_queue": 7, "replicas": {"r": replica}}
+def snapshot_at(clock, busy=0.0, trouble=None, names=("r",)):
+    replica = {"busy_seconds": busy, "peak_calls": 3, "trouble": trouble}
+    replicas = dict.fromkeys(names, replica)
+    return {"clock": clock, "busy_seconds": busy, "peak_queue": 7, "replicas": replicas}
 
+
+def window_of(records):
     windows = Windows()
-    windows.roll(at(0, 0), 100)
-    windows.add("finished", 40, 5)
-    windows.roll(at(1, 0.25), 101)
-    windows.roll(at(4.5, 0.25, "down"), 104.5)
-    figures = [
-        (
-            each["seconds"],
-            each["busy_seconds"],
-            each["idle_seconds"],
-            each["p50_ms"],
-            each["replicas"]["r"]["peak_queue"],
-        )
-        for each in windows.latest(900)
-    ]
-    assert figures == [(1, 0.25, 0.75, 40, 7), (3.5, 0, 3.5, None, None)]
+    windows.roll(snapshot_at(0), 0)
+    for record in records:
+        windows.add(record)
+    windows.roll(snapshot_at(1), 1)
+    return windows.latest(1)[0]
+
+
+def test_windows_keep_their_true_length_and_leave_gaps_missing():
+    windows = Windows()
+    windows.roll(snapshot_at(0), 100)
+    windows.add(Record("a", total_ms=40, total_tokens=5))
+    windows.roll(snapshot_at(1, 0.25), 101)
+    windows.roll(snapshot_at(4.5, 0.25, "down"), 104.5)
+    first, late = windows.latest(900)
+    figures = itemgetter("seconds", "busy_seconds", "idle_seconds", "p50_ms")
+    assert figures(first) == (1, 0.25, 0.75, 40)
+    assert figures(late) == (3.5, 0, 3.5, None)
+    replica_figures = itemgetter("healthy", "peak_queue")
+    assert replica_figures(first["replicas"]["r"]) == (True, 7)
+    assert replica_figures(late["replicas"]["r"]) == (False, None)
     for second in range(5, 2000):
-        windows.roll(at(second, 0.25), second)
-    assert (len(windows.latest(10**6)), windows.latest(0)) == (900, [])
+        windows.roll(snapshot_at(second, 0.25), second)
+    assert len(windows.latest(10**6)) == 900
+    assert windows.latest(0) == []
 
 
-def test_the_totals_are_bounded_and_forget_old_slow_requests(monkeypatch):
-    monkeypatch.setattr(aggregates, "MAX_KEYS", 10)
+def test_windows_follow_replicas_that_come_and_go_or_are_replaced():
+    windows = Windows()
+    windows.roll(snapshot_at(0, 50, names=["old", "replaced"]), 0)
+    windows.roll(snapshot_at(1, 0.5, names=["new", "replaced"]), 1)
+    replicas = windows.latest(1)[0]["replicas"]
+    busy = {name: replica["busy_seconds"] for name, replica in replicas.items()}
+    assert busy == {"new": 0.5, "replaced": 0}
+
+
+def test_a_window_counts_work_that_got_no_answer_or_had_no_key():
+    timing = {"count_ms": 1, "queue_ms": 20, "total_ms": 30, "total_tokens": 100}
+    window = window_of(
+        [
+            Record("1", key="a", model_ms=5, charged_tokens=100, **timing),
+            Record("2", key="a", outcome="timed_out", reason="queue_timeout", **timing),
+            Record("3", outcome="refused", reason="authentication_error", total_ms=999),
+        ]
+    )
+    assert window["keys"] == {
+        "a": {"requests": 2, "unanswered": 1, "charged_tokens": 100},
+        "(none)": {"requests": 1, "unanswered": 1, "charged_tokens": 0},
+    }
+    assert window["reasons"] == {"queue_timeout": 1, "authentication_error": 1}
+    assert window["tokens"] == window["charged_tokens"] == 100
+    assert window["admitted"] == {
+        "requests": 2,
+        "count_ms": 2,
+        "queue_ms": 40,
+        "model_ms": 5,
+        "total_ms": 60,
+    }
+
+
+def test_a_window_of_many_keys_keeps_the_heaviest_and_the_most_frequent():
+    records = [Record("", key=f"k{index}", charged_tokens=index) for index in range(1000)]
+    window = window_of(records + [Record("", key="k500")] * 5)
+    assert len(window["keys"]) <= 64
+    assert {"k999", "k500"} <= window["keys"].keys()
+    assert window["charged_tokens"] == sum(range(1000))
+
+
+def test_the_totals_forget_removed_replicas_and_the_least_recent_keys(monkeypatch):
+    monkeypatch.setattr(aggregates, "MAX_KEYS", 2)
     totals = Aggregates()
-    for second in range(3000):
-        totals.add(
-            Record(
-                str(second),
-                key=f"k{second}",
-                outcome="refused",
-                reason="not_found",
-                total_ms=-second,
-            ),
-            second,
-        )
-    assert (len(totals.keys), len(totals.refusals), len(totals.slowest(2999))) == (10, 20, 20)
-    assert (totals.slowest(2999)[0].id, totals.slowest(9999)) == ("2100", [])
-
-
-def test_a_flood_of_one_refusal_hides_no_other():
-    totals = Aggregates()
-    for index, why in enumerate(["answer_withheld", *["token_quota"] * 99]):
-        totals.add(Record(str(index), key="a", outcome="refused", reason=why), 0)
-    assert [record.id for record in totals.refusals] == ["0", "95", "96", "97", "98", "99"]
+    for name in "abac":
+        totals.add(Record("", key=name, replica=name, model_ms=1), 0)
+    totals.keep_only_replicas(["b"])
+    assert list(totals.keys) == ["a", "c"]
+    assert list(totals.replicas) == ["b"]
 
 
 def full_pipe():

@@ -1,18 +1,17 @@
 """Everything that is summed from request records. The observer supplies the lock and the clock."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from seatgate.observe.recent import RecentRequests
 from seatgate.observe.request_stats import Histogram, RequestStats
-from seatgate.observe.windows import KEPT_WINDOWS, Windows
+from seatgate.observe.windows import Windows, answered_tokens, is_decision
 from seatgate.record import Record
 
 ROLE_SAMPLES = 1024
 KEY_SAMPLES = 256
 MAX_KEYS = 4096
-LISTED = 20
-LISTED_ALIKE = 5
-KEPT_MINUTES = KEPT_WINDOWS // 60
 
 
 @dataclass
@@ -20,6 +19,7 @@ class KeyFigures:
     stats: RequestStats = field(default_factory=lambda: RequestStats(KEY_SAMPLES))
     # By route and outcome.
     requests: Counter[tuple[str | None, str]] = field(default_factory=Counter)
+    charged_tokens: int = 0
 
 
 class Aggregates:
@@ -32,52 +32,51 @@ class Aggregates:
         self.reasons: Counter[str] = Counter()
         self.phases = {phase: Histogram() for phase in ("count", "queue", "model")}
         self.duration = Histogram()
+        self.charged_tokens = 0
         self.joined_calls = 0
+        self.retried_calls = 0
         self.windows = Windows()
-        self.refusals: deque[Record] = deque(maxlen=LISTED)
-        self._slowest_by_minute: deque[tuple[int, list[Record]]] = deque(maxlen=KEPT_MINUTES)
+        self.recent = RecentRequests()
 
     def add(self, record: Record, uptime: float) -> None:
         outcome = record.outcome
         reason = record.reason
-        counted_tokens = record.total_tokens or 0
-        answered_tokens = 0
+        tokens = answered_tokens(record)
         latency = None
-        if outcome == "finished" and counted_tokens:  # a list of models is no decision
+        if is_decision(record):
             latency = record.total_ms
             self.duration.add(latency / 1000)
-            if record.model_ms is not None:
-                answered_tokens = counted_tokens
 
-        self.gateway.add(outcome, reason, latency, answered_tokens, uptime)
-        self.windows.add(outcome, latency, answered_tokens)
+        self.gateway.add(outcome, reason, latency, tokens, uptime)
         key = self._figures_of(record.key)
-        key.stats.add(outcome, reason, latency, answered_tokens, uptime)
+        key.stats.add(outcome, reason, latency, tokens, uptime)
         key.requests[record.route, outcome] += 1
+        key.charged_tokens += record.charged_tokens
         if record.count_ms is not None:
+            counted_tokens = record.total_tokens or 0
             # A count that ended in a refusal was still the tokenizer's success.
             count_outcome = "finished" if counted_tokens else outcome
             self.tokenizer.add(count_outcome, reason, record.count_ms, counted_tokens, uptime)
-        if record.replica and record.model_ms is not None:
-            replica = self.replicas[record.replica]
-            replica.add(outcome, reason, record.model_ms, answered_tokens, uptime)
+            self.phases["count"].add(record.count_ms / 1000)
+        if record.queue_ms is not None:
+            self.phases["queue"].add(record.queue_ms / 1000)
+        if record.model_ms is not None:
+            self.phases["model"].add(record.model_ms / 1000)
+            if record.replica:
+                self.replicas[record.replica].add(outcome, reason, record.model_ms, tokens, uptime)
 
-        for phase, ms in record.phases().items():
-            self.phases[phase].add(ms / 1000)
+        self.charged_tokens += record.charged_tokens
         self.joined_calls += record.joined_calls or 0
+        self.retried_calls += record.retried_calls or 0
         if reason:
             self.reasons[reason] += 1
-            self._note_refusal(record)
-        self._note_if_slow(record, int(uptime // 60))
+        self.windows.add(record)
+        self.recent.add(record)
 
-    def slowest(self, uptime: float) -> list[Record]:
-        """Of the last quarter of an hour."""
-        too_old = uptime // 60 - KEPT_MINUTES
-        records = []
-        for minute, listed in self._slowest_by_minute:
-            if minute > too_old:
-                records += listed
-        return sorted(records, key=_slowest_first)[:LISTED]
+    def keep_only_replicas(self, names: Collection[str]) -> None:
+        for name in list(self.replicas):
+            if name not in names:
+                del self.replicas[name]
 
     def _figures_of(self, key: str | None) -> KeyFigures:
         figures = self.keys.pop(key, None) or KeyFigures()
@@ -86,28 +85,3 @@ class Aggregates:
             least_recent = next(iter(self.keys))
             del self.keys[least_recent]
         return figures
-
-    def _note_refusal(self, record: Record) -> None:
-        """One key's flood of one refusal must not push every other out of the list."""
-        alike = [
-            index
-            for index, listed in enumerate(self.refusals)
-            if listed.key == record.key and listed.reason == record.reason
-        ]
-        if len(alike) >= LISTED_ALIKE:
-            del self.refusals[alike[0]]
-        self.refusals.append(record)
-
-    def _note_if_slow(self, record: Record, minute: int) -> None:
-        minutes = self._slowest_by_minute
-        if not minutes or minutes[-1][0] != minute:
-            minutes.append((minute, []))
-        _, listed = minutes[-1]
-        if len(listed) < LISTED or record.total_ms > listed[-1].total_ms:
-            listed.append(record)
-            listed.sort(key=_slowest_first)
-            del listed[LISTED:]
-
-
-def _slowest_first(record: Record) -> float:
-    return -record.total_ms

@@ -12,9 +12,9 @@ from seatgate import __version__
 from seatgate.errors import REASONS
 from seatgate.observe.aggregates import Aggregates
 from seatgate.observe.request_stats import BUCKETS, Histogram
+from seatgate.observe.windows import NONE
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-NONE = "(none)"  # no valid key, or no known route; no key or route can have this name
 
 _Labels = dict[str, str]
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
@@ -27,8 +27,8 @@ class _Text:
     def __init__(self) -> None:
         self.lines: list[str] = []
 
-    def single(self, name: str, about: str, value: float) -> None:
-        self.labelled(name, about, [({}, value)])
+    def single(self, name: str, about: str, value: float | None) -> None:
+        self.labelled(name, about, [] if value is None else [({}, value)])
 
     def by(self, label: str, name: str, about: str, values: Mapping[str, float | None]) -> None:
         """One sample for each value of `label`. A missing value has no sample."""
@@ -99,10 +99,15 @@ def _traffic(text: _Text, totals: Aggregates, live: dict[str, Any]) -> None:
     zeros = dict.fromkeys(live["keys"], 0)
     tokens = {key: figures.stats.tokens for key, figures in totals.keys.items() if key}
     text.by("key", "tokens_total", "Input tokens of answered requests.", zeros | tokens)
+    charged = {key: figures.charged_tokens for key, figures in totals.keys.items() if key}
+    about = "Tokens charged to the key's quotas and budgets."
+    text.by("key", "charged_tokens_total", about, zeros | charged)
     about = "Requests that the gateway holds, in any phase."
     text.by("key", "requests_in_flight", about, zeros | live["requests_by_key"])
     about = "Calls that shared an identical call in flight."
     text.single("joined_calls_total", about, totals.joined_calls)
+    about = "Calls that were sent again after a replica failed them."
+    text.single("retried_calls_total", about, totals.retried_calls)
 
 
 def _time(text: _Text, totals: Aggregates, live: dict[str, Any]) -> None:
@@ -127,10 +132,19 @@ def _replicas(text: _Text, totals: Aggregates, live: dict[str, Any]) -> None:
     replicas = live["replicas"]
     healthy = {name: not replica["trouble"] for name, replica in replicas.items()}
     text.by("replica", "replica_healthy", "1 while the replica is in service.", healthy)
-    text.single("replica_max_calls", "The most calls that one replica is given.", live["max_calls"])
+    revisions = [
+        ({"replica": name, "revision": replica["revision"]}, 1)
+        for name, replica in replicas.items()
+        if replica["revision"]
+    ]
+    text.labelled("replica_info", "Always 1; the labels say which revision it runs.", revisions)
     for field, metric, about in (
         ("calls", "replica_calls_in_flight", "Calls that the replica is working on."),
         ("tokens", "replica_tokens_in_flight", "Tokens of the calls that it is working on."),
+        ("max_calls", "replica_max_calls", "The most calls that the replica is given now."),
+        ("max_tokens", "replica_max_tokens", "The most tokens that the replica is given now."),
+        ("busyness", "replica_busyness", "How much of what it may be given it has, from 0 to 1."),
+        ("failed_calls", "replica_failed_calls_total", "Calls that failed there, retried or not."),
         ("busy_seconds", "replica_busy_seconds_total", "Time with at least one call in flight."),
         ("relay_reused", "relay_reused_total", "Requests that the relay spared tokenizing."),
     ):
@@ -147,5 +161,7 @@ def _soundness(text: _Text, totals: Aggregates, live: dict[str, Any]) -> None:
     text.single("audit_trusted", about, live["audit"]["trusted"])
     about = "0 while the key file or the token file is broken."
     text.single("key_file_ok", about, live["key_file_ok"])
+    about = "0 while usage is not being saved."
+    text.single("usage_file_ok", about, live["usage_file_ok"])
     about = "Log lines lost to a stalled or closed reader."
     text.single("dropped_log_lines_total", about, live["dropped_log_lines"])
