@@ -143,10 +143,13 @@ def _replicas(text: _Text, totals: Aggregates, live: dict[str, Any]) -> None:
         ("tokens", "replica_tokens_in_flight", "Tokens of the calls that it is working on."),
         ("max_calls", "replica_max_calls", "The most calls that the replica is given now."),
         ("max_tokens", "replica_max_tokens", "The most tokens that the replica is given now."),
-        ("busyness", "replica_busyness", "How much of what it may be given it has, from 0 to 1."),
+        ("fullness", "replica_fullness", "Its work in flight: 0 when idle, about 1 when full."),
         ("failed_calls", "replica_failed_calls_total", "Calls that failed there, retried or not."),
         ("busy_seconds", "replica_busy_seconds_total", "Time with at least one call in flight."),
         ("relay_reused", "relay_reused_total", "Requests that the relay spared tokenizing."),
+        ("relay_stopped", "relay_stopped_total", "Requests dropped, their call being given up."),
+        ("primers", "relay_primers_total", "Shared prompt heads sent ahead, to fill the cache."),
+        ("primers_failed", "relay_primers_failed_total", "Primers that vLLM did not answer."),
     ):
         values = {name: replica[field] for name, replica in replicas.items()}
         text.by("replica", metric, about, values)

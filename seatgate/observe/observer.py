@@ -69,8 +69,10 @@ class Observer:
             replica.setdefault("max_calls", live.get("max_calls"))
             replica.setdefault("max_tokens", live.get("max_tokens_in_flight"))
             replica.setdefault("revision", None)
-            replica.setdefault("busyness", 0.0)
+            replica.setdefault("fullness", 0.0)
             replica.setdefault("failed_calls", 0)
+            for name in "primers", "primers_failed", "relay_stopped":
+                replica.setdefault(name, None)
         return live
 
     @contextmanager

@@ -6,6 +6,7 @@ from seatgate import __version__
 from seatgate.observe.aggregates import Aggregates, KeyFigures
 
 Figures = dict[str, Any]
+_RELAY_COUNTS = ("relay_reused", "relay_stopped", "primers", "primers_failed")
 _KEY_LIMITS = ("weight", "rpm", "tpm", "tokens_per_day", "tokens_per_month")
 
 
@@ -60,10 +61,10 @@ def _replicas(totals: Aggregates, live: Figures, uptime: float) -> Figures:
             "tokens_in_flight": replica["tokens"],
             "max_calls": replica["max_calls"],
             "max_tokens_in_flight": replica["max_tokens"],
-            "busyness": round(replica["busyness"], 3),
+            "fullness": round(replica["fullness"], 3),
             "busy_seconds": round(replica["busy_seconds"], 3),
             "failed_calls": replica["failed_calls"],
-            "relay_reused": replica["relay_reused"],
+            **{name: replica[name] for name in _RELAY_COUNTS},
         }
     return replicas
 
