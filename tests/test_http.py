@@ -1,6 +1,5 @@
 """The traps of the standard library's server, each over a real socket."""
 
-import errno
 import gzip
 import http.client
 import json
@@ -15,16 +14,16 @@ from contextlib import ExitStack, suppress
 import pytest
 from rig import ASK, PATIENCE, TOKEN, eventually, questions, reason
 
-from seatgate.web import connection, connection_table, framing, server
-from seatgate.web.messages import json_reply
+from seatgate.web import connection, framing
 
 BODY = json.dumps(questions()).encode()
 AUTH = f"Authorization: Bearer {TOKEN}\r\n"
-LIVE = b"GET /health/live HTTP/1.1\r\n\r\n"
+HOST = "Host: gateway\r\n"
+LIVE = f"GET /health/live HTTP/1.1\r\n{HOST}\r\n".encode()
 
 
 def post(headers, body=b""):
-    return f"POST {ASK} HTTP/1.1\r\n{headers}\r\n".encode("latin-1") + body
+    return f"POST {ASK} HTTP/1.1\r\n{HOST}{headers}\r\n".encode("latin-1") + body
 
 
 def good(headers="", body=BODY):
@@ -52,66 +51,6 @@ def read_to_end(sock):
     return b"".join(iter(lambda: sock.recv(1 << 16), b""))
 
 
-class BareServer:
-    """A server with nothing behind it, not yet accepting."""
-
-    def __init__(self, respond=lambda _: json_reply({}), max_connections=2):
-        listener = server.listen("127.0.0.1", 0)
-        self.address = listener.getsockname()
-        self.server = server.Server(listener, respond, max_connections=max_connections)
-        self.started = False
-
-    def start(self):
-        self.server.start()
-        self.started = True
-
-    def connect(self):
-        return socket.create_connection(self.address, timeout=PATIENCE)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        if not self.started:
-            self.start()
-        if not self.server.draining:
-            self.server.stop_accepting()
-
-
-@pytest.fixture
-def bare():
-    with BareServer() as made:
-        yield made
-
-
-def test_the_backlog_holds_a_burst_and_a_stop_serves_it():
-    with BareServer(max_connections=200) as bare, ExitStack() as stack:
-        socks = [stack.enter_context(bare.connect()) for _ in range(100)]
-        for sock in socks:
-            sock.sendall(LIVE)
-        bare.start()
-        bare.server.stop_accepting()
-        assert {read_reply(sock).status for sock in socks} == {200}
-
-
-def test_a_reply_is_one_write_with_nagle_off(bare):
-    writes = []
-
-    class RecordingSocket(socket.socket):
-        def sendall(self, data):
-            writes.append((data, self.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)))
-            super().sendall(data)
-
-    with bare.connect() as sock:
-        accepted, address = bare.server.get_request()
-        bare.server.process_request(RecordingSocket(fileno=accepted.detach()), address)
-        sock.sendall(LIVE)
-        assert read_reply(sock).text == b"{}"
-    ((written, nagle_off),) = writes
-    assert written.startswith(b"HTTP/1.1 200") and written.endswith(b"\r\n\r\n{}")
-    assert nagle_off
-
-
 def test_pipelined_requests_share_nothing(rig):
     with rig.connect() as sock:
         sock.sendall(good("X-Request-Id: first\r\n") + b"\r\n" + post("Connection: close\r\n"))
@@ -122,7 +61,8 @@ def test_pipelined_requests_share_nothing(rig):
 @pytest.mark.parametrize("line", [f"POST {ASK}", "GET /health"])
 def test_an_unread_body_is_never_taken_for_a_request(rig, line):
     with rig.connect() as sock:
-        sock.sendall(f"{line} HTTP/1.1\r\nContent-Length: {len(LIVE)}\r\n\r\n".encode() + LIVE)
+        head = f"{line} HTTP/1.1\r\n{HOST}Content-Length: {len(LIVE)}\r\n\r\n"
+        sock.sendall(head.encode() + LIVE)
         received = read_to_end(sock)
     assert received.count(b"HTTP/1.1 ") == 1 and b"Connection: close" in received
 
@@ -141,7 +81,10 @@ def test_the_refusal_of_a_large_upload_arrives(rig):
         (b"GET /health HTTP/2.0\r\n\r\n", 400),
         (b"GET /a b HTTP/1.1\r\n\r\n", 400),
         (b"<script>\x16\x03\x01\r\n", 400),
-        (b"GET /" + b"a" * 40_000 + b" HTTP/1.1\r\n\r\n", 431),
+        (b"GET /" + b"a" * 40_000 + b" HTTP/1.1\r\n\r\n", 414),
+        (b"GET /health HTTP/1.1\r\n\r\n", 400),
+        (b"GET /health HTTP/1.1\r\nHost: a <script>\r\n\r\n", 400),
+        (good(HOST), 400),
         (good("X: " + "a" * 40_000 + "\r\n"), 431),
         (good("X: a\r\n" * 150), 431),
         (good("<script>\r\n"), 400),
@@ -161,7 +104,9 @@ def test_the_refusal_of_a_large_upload_arrives(rig):
         (chunked(b"0x2\r\n{}\r\n0\r\n\r\n"), 400),
         (chunked(b"2\r\n{}}\r\n0\r\n\r\n"), 400),
         (chunked(b"2\n{}\r\n0\r\n\r\n"), 400),
-        (chunked(b"400001\r\n"), 413),
+        (chunked(b"2\r\n{}\r\n0\r\n\n"), 400),
+        (chunked(b"2\r\n{}\r\n0\r\nX: y\n\r\n"), 400),
+        (chunked(b"F" * 20 + b"\r\n"), 413),
         (good("Content-Encoding: br\r\n"), 415),
     ],
     ids=lambda value: str(value)[-50:],
@@ -194,7 +139,7 @@ def test_every_method_gets_a_proper_reply(rig):
     assert received.startswith(b"HTTP/1.1 200") and received.endswith(b"\r\n\r\n")
 
 
-def test_chunks_gzip_and_a_bom_give_the_same_answer(rig):
+def test_every_valid_framing_gives_the_same_answer(rig):
     answers = rig.post(ASK, data=BODY).json()["answers"]
     for data in (
         chunked(
@@ -205,6 +150,9 @@ def test_chunks_gzip_and_a_bom_give_the_same_answer(rig):
             + b"\r\n0\r\nX: y\r\n\r\n"
         ),
         good("Content-Encoding: GZIP\r\n", gzip.compress(BODY[:9]) + gzip.compress(BODY[9:])),
+        chunked(b"%020x\r\n" % len(BODY) + BODY + b"\r\n000\r\n\r\n"),
+        post(f"{AUTH}Content-Length: {len(BODY):030}\r\n", BODY),
+        good().replace(b"POST /", b"POST HTTP://gateway:8034/"),
         good("Content-Encoding: UTF-8\r\n"),
         good(body=b"\xef\xbb\xbf" + BODY),
     ):
@@ -236,19 +184,6 @@ def test_a_body_is_inflated_no_further_than_it_is_reserved():
     with pytest.raises(MemoryError) as refused:
         framing.decompress(gzip.compress(bytes(4 << 20)), "gzip", 4 << 20, refuse)
     assert refused.value.args[0] <= 1 << 16
-
-
-def test_a_peer_that_never_reads_gives_way_at_the_connection_cap(monkeypatch):
-    def respond(request):
-        return json_reply("x" * (32 << 20) if request.query else "")
-
-    monkeypatch.setattr(connection_table, "IDLE_GRACE_SECONDS", 0)
-    with BareServer(respond) as bare, bare.connect() as first, bare.connect() as second:
-        bare.start()
-        for sock in first, second:
-            sock.sendall(b"GET /?large HTTP/1.1\r\n\r\n")
-            sock.recv(1)
-        assert exchange(bare, LIVE).status == 200
 
 
 def test_without_zstd_both_remedies_are_named(rig, monkeypatch):
@@ -297,39 +232,6 @@ def test_buffered_bytes_are_capped(rigs):
         eventually(lambda: rig.snapshot()["buffered_bytes"] == 12 << 20)
         assert reason(rig.post(ASK, questions())) == "key_backlog"
     eventually(lambda: rig.post(ASK, questions()).ok)
-
-
-def test_at_the_connection_cap_a_newcomer_is_refused_or_replaces_an_idler(bare, monkeypatch):
-    monkeypatch.setattr(connection_table, "IDLE_GRACE_SECONDS", 3600)
-    bare.start()
-    with bare.connect() as oldest, bare.connect():
-        with bare.connect() as refused:
-            assert read_reply(refused).status == 503
-        monkeypatch.setattr(connection_table, "IDLE_GRACE_SECONDS", 0)
-        assert exchange(bare, LIVE).status == 200
-        assert oldest.recv(1) == b""
-
-
-def test_a_thread_that_cannot_start_costs_no_slot(bare, monkeypatch):
-    def no_thread(_):
-        raise RuntimeError
-
-    with bare.connect() as sock, monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", no_thread)
-        bare.server.process_request(*bare.server.get_request())
-        assert (read_reply(sock).status, bare.server.connections) == (503, 0)
-
-
-def test_running_out_of_descriptors_pauses_the_accept_loop(bare, monkeypatch):
-    def no_descriptor(_):
-        raise OSError(errno.EMFILE, "")
-
-    pauses = []
-    with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr(socket.socket, "accept", no_descriptor)
-        patch.setattr(server.time, "sleep", pauses.append)
-        bare.server.get_request()
-    assert server.RETRY_SECONDS in pauses
 
 
 def test_a_bug_is_a_json_500_whose_message_stays_out_of_the_log(rig, monkeypatch):

@@ -4,10 +4,9 @@ A connection is busy while a handler works on its request, and then it never giv
 times it is idle, also while its head arrives or its reply is written, so a slow peer cannot hold
 its place.
 
-A connection is anonymous until a reply says that its caller is known, and again after a reply that
-says otherwise. Anonymous ones give way first, in the order in which they became so, however active
-they are. A newcomer is anonymous too, but all older ones go before it, which leaves it the time to
-send its request.
+An idle connection is anonymous unless its last reply went to a known caller. Anonymous ones give
+way first, the longest idle first. A newcomer is anonymous too, but all that were there before it
+go before it, which leaves it the time to send its request.
 """
 
 import socket
@@ -16,7 +15,9 @@ import time
 from contextlib import suppress
 
 IDLE_GRACE_SECONDS = 2.0  # a request may be on its way down a connection that looks idle
-MANY_ANONYMOUS = 256  # from this number on, they get no grace
+MANY_ANONYMOUS = 256  # when there are more, they get no grace
+
+IdleSince = dict[socket.socket, float]  # the longest idle first
 
 
 class ConnectionTable:
@@ -24,10 +25,10 @@ class ConnectionTable:
         self._limit = limit
         self._many_anonymous = min(MANY_ANONYMOUS, limit // 2)
         self._lock = threading.Lock()
-        # Each connection is in one of the first two. Both of the others are in order of time.
+        # Each connection is in one of these three.
         self._busy: set[socket.socket] = set()
-        self._idle_since: dict[socket.socket, float] = {}
-        self._anonymous_since: dict[socket.socket, float] = {}
+        self._known: IdleSince = {}
+        self._anonymous: IdleSince = {}
         self.draining = False
 
     def __len__(self) -> int:
@@ -36,22 +37,19 @@ class ConnectionTable:
 
     @property
     def anonymous(self) -> int:
-        return len(self._anonymous_since)
+        return len(self._anonymous)
 
     def add(self, sock: socket.socket) -> bool:
         """Say whether there is room, if need be at another connection's expense."""
         with self._lock:
             now = time.monotonic()
-            if self._count_locked() >= self._limit and not self._make_room_locked(now):
-                return False
-            self._idle_since[sock] = now
-            self._anonymous_since[sock] = now
+            if self._count_locked() >= self._limit:
+                spare = self._spare_locked(now)
+                if spare is None:
+                    return False
+                self._evict_locked(spare)
+            self._anonymous[sock] = now
             return True
-
-    def make_room(self) -> None:
-        """Close one connection that can be spared, because the system is short of something."""
-        with self._lock:
-            self._make_room_locked(time.monotonic())
 
     def remove(self, sock: socket.socket) -> None:
         with self._lock:
@@ -60,22 +58,16 @@ class ConnectionTable:
     def mark_busy(self, sock: socket.socket) -> bool:
         """False if the connection was evicted while its head arrived."""
         with self._lock:
-            if self._idle_since.pop(sock, None) is None:
+            if not self._remove_locked(sock):
                 return False
             self._busy.add(sock)
             return True
 
     def mark_idle(self, sock: socket.socket, *, anonymous: bool) -> None:
         with self._lock:
-            if sock not in self._busy:  # its request was malformed, or it was evicted
-                return
-            now = time.monotonic()
-            self._busy.remove(sock)
-            self._idle_since[sock] = now
-            if anonymous:
-                self._anonymous_since.setdefault(sock, now)
-            else:
-                self._anonymous_since.pop(sock, None)
+            if self._remove_locked(sock):
+                idle = self._anonymous if anonymous else self._known
+                idle[sock] = time.monotonic()
 
     def start_draining(self) -> None:
         """From now on, each connection closes after its next reply."""
@@ -83,30 +75,26 @@ class ConnectionTable:
 
     def evict_idle_since(self, moment: float) -> None:
         with self._lock:
-            for sock, since in list(self._idle_since.items()):
+            for sock, since in (self._known | self._anonymous).items():
                 if since <= moment:
                     self._evict_locked(sock)
 
+    def evict_half_of_anonymous(self) -> None:
+        """For when descriptors or threads run out, which the rest of the program needs too."""
+        with self._lock:
+            for sock in list(self._anonymous)[: len(self._anonymous) // 2]:
+                self._evict_locked(sock)
+
     def _count_locked(self) -> int:
-        return len(self._busy) + len(self._idle_since)
+        return len(self._busy) + len(self._known) + len(self._anonymous)
 
-    def _make_room_locked(self, now: float) -> bool:
-        sock = self._spare_anonymous_locked(now) or self._spare_idle_locked(now)
-        if sock:
-            self._evict_locked(sock)
-        return sock is not None
-
-    def _spare_anonymous_locked(self, now: float) -> socket.socket | None:
-        many = len(self._anonymous_since) > self._many_anonymous
-        for sock, since in self._anonymous_since.items():
-            if sock not in self._busy:
-                return sock if many or now - since >= IDLE_GRACE_SECONDS else None
-        return None
-
-    def _spare_idle_locked(self, now: float) -> socket.socket | None:
-        oldest = next(iter(self._idle_since), None)
-        if oldest and now - self._idle_since[oldest] >= IDLE_GRACE_SECONDS:
-            return oldest
+    def _spare_locked(self, now: float) -> socket.socket | None:
+        if len(self._anonymous) > self._many_anonymous:
+            return next(iter(self._anonymous))
+        for idle in self._anonymous, self._known:
+            oldest = next(iter(idle), None)
+            if oldest and now - idle[oldest] >= IDLE_GRACE_SECONDS:
+                return oldest
         return None
 
     def _evict_locked(self, sock: socket.socket) -> None:
@@ -115,7 +103,10 @@ class ConnectionTable:
         with suppress(OSError):
             socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
-    def _remove_locked(self, sock: socket.socket) -> None:
+    def _remove_locked(self, sock: socket.socket) -> bool:
+        """False if it was gone already."""
+        present = sock in self._busy or sock in self._known or sock in self._anonymous
         self._busy.discard(sock)
-        self._idle_since.pop(sock, None)
-        self._anonymous_since.pop(sock, None)
+        self._known.pop(sock, None)
+        self._anonymous.pop(sock, None)
+        return present

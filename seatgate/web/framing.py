@@ -22,8 +22,10 @@ STEP_BYTES = 1 << 16
 _TOKEN = r"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
 _REQUEST_LINE = re.compile(rf"({_TOKEN}) ([!-~]+) (HTTP/1\.[01])\r?\n")
 _FIELD = re.compile(rf"({_TOKEN}):([\t -~\x80-\xff]*)\r?\n")
-_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,8})(?:[ \t]*;[\t -~]*)?\r\n")
-_LENGTH = re.compile(r"[0-9]{1,18}")
+_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]+)(?:[ \t]*;[\t -~]*)?\r\n")
+_ABSOLUTE_TARGET = re.compile(r"https?://[^/?]*", re.IGNORECASE)
+_HOST = re.compile(r"[-0-9A-Za-z._~%!$&'()*+,;=:\[\]]*")
+_LENGTH = re.compile(r"0*([0-9]{1,18})")
 _EMPTY_LINES = ("\r\n", "\n")
 _SINGLE_FIELDS = ("authorization", "content-length", "host")
 
@@ -42,7 +44,7 @@ ENCODINGS = tuple(_DECOMPRESSORS)
 
 class Head(NamedTuple):
     method: str
-    target: str
+    target: str  # the path and the query
     version: str
     headers: dict[str, str]  # by lower-case name
 
@@ -62,25 +64,41 @@ def read_head(stream: BufferedIOBase) -> Head:
     line = _read_line(stream, MAX_HEAD_BYTES)
     if line in _EMPTY_LINES:  # some clients end a body with a spare one
         line = _read_line(stream, MAX_HEAD_BYTES)
+    if len(line) > MAX_HEAD_BYTES:
+        cause = f"the request line is over {MAX_HEAD_BYTES >> 10} KiB"
+        raise Refusal("uri_too_long", cause, "send the data as the body of a POST")
     request_line = _REQUEST_LINE.fullmatch(line)
     if not request_line:
         raise _malformed("the request line is malformed", "send METHOD /path HTTP/1.1")
     method, target, version = request_line.groups()
-    return Head(method, target, version, _read_fields(stream, MAX_HEAD_BYTES - len(line)))
+    headers = _read_fields(stream, MAX_HEAD_BYTES - len(line))
+    if version == "HTTP/1.1" and "host" not in headers:
+        raise _malformed("the Host header is missing", "send it, as HTTP/1.1 requires")
+    if not _HOST.fullmatch(headers.get("host", "")):
+        raise _malformed("the Host header is malformed", "send a host name and a port alone")
+    # A client that takes us for a proxy sends the whole URL.
+    origin = _ABSOLUTE_TARGET.match(target)
+    if origin:
+        target = target[origin.end() :]
+    return Head(method, target, version, headers)
 
 
 def _read_line(stream: BufferedIOBase, max_bytes: int) -> str:
-    line = stream.readline(max_bytes + 1)
-    if len(line) > max_bytes:
-        cause = f"the request line and headers are over {MAX_HEAD_BYTES >> 10} KiB"
-        raise Refusal("head_too_large", cause, "send fewer or shorter headers")
-    return line.decode("latin-1")
+    """A line that is too long comes back cut, at one byte more than allowed."""
+    return stream.readline(max_bytes + 1).decode("latin-1")
 
 
-def _read_fields(stream: BufferedIOBase, bytes_left: int) -> dict[str, str]:
+def _read_fields(
+    stream: BufferedIOBase, bytes_left: int, *, allow_bare_lf: bool = True
+) -> dict[str, str]:
     headers: dict[str, str] = {}
     for _ in range(MAX_HEADERS + 1):
         line = _read_line(stream, bytes_left)
+        if len(line) > bytes_left:
+            cause = f"the request line and headers are over {MAX_HEAD_BYTES >> 10} KiB"
+            raise Refusal("head_too_large", cause, "send fewer or shorter headers")
+        if not allow_bare_lf and not line.endswith("\r\n"):
+            raise _malformed("the chunked body does not end properly", "end each line with CRLF")
         if line in _EMPTY_LINES:
             return headers
         bytes_left -= len(line)
@@ -109,10 +127,10 @@ def body_length(head: Head) -> int | None:
             remedy = "send chunked in HTTP/1.1, or a Content-Length"
             raise _malformed("this Transfer-Encoding is not supported", remedy)
         return None
-    length = headers.get("content-length", "0")
-    if not _LENGTH.fullmatch(length):
+    length = _LENGTH.fullmatch(headers.get("content-length", "0"))
+    if not length:
         raise _malformed("Content-Length is malformed", "send plain digits")
-    return int(length)
+    return int(length[1])
 
 
 def content_encoding(headers: dict[str, str]) -> str | None:
@@ -155,7 +173,7 @@ def read_chunked(stream: BufferedIOBase, limit: int, reserve: Reserve) -> bytes:
             raise _malformed("a chunk's size is malformed", "send it in hexadecimal, then CRLF")
         size = int(size_line[1], 16)
         if size == 0:
-            _read_fields(stream, MAX_HEAD_BYTES)  # trailers, which nothing uses
+            _read_fields(stream, MAX_HEAD_BYTES, allow_bare_lf=False)  # unused trailers
             return bytes(body)
         claim(size, len(body), limit, reserve)
         body += read_exactly(stream, size)

@@ -21,7 +21,7 @@ from seatgate.web.threads import Threads
 BACKLOG = 1024
 THREAD_ATTEMPTS = 3
 POLL_SECONDS = 0.1  # how soon the accept loop notices a stop
-RETRY_SECONDS = 0.005  # for an evicted connection to give up its descriptor or its thread
+RETRY_SECONDS = 0.02  # for evicted connections to give up their descriptors and threads
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -112,7 +112,7 @@ class Server(ThreadingHTTPServer):
             sock, address = self.socket.accept()
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
-                self._table.make_room()
+                self._table.evict_half_of_anonymous()
                 time.sleep(RETRY_SECONDS)  # the listener stays readable, so the loop would spin
             raise
         if self.tls:
@@ -141,7 +141,7 @@ class Server(ThreadingHTTPServer):
             try:
                 self._connection_threads.run(serve)
             except RuntimeError:  # the system is out of threads
-                self._table.make_room()
+                self._table.evict_half_of_anonymous()
                 time.sleep(RETRY_SECONDS)
             else:
                 return True
