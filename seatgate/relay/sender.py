@@ -1,29 +1,46 @@
-"""Sending a call to a shim, and remembering its prompts for the relay until the shim answers."""
+"""A call's way through a replica that has a relay: primers, a turn at the shim, the answer."""
 
-import threading
-
-from seatgate.admission.call import Call, Prompts
+from seatgate.admission.call import Call
 from seatgate.backend.replica import Replica
-from seatgate.web.client import Response
+from seatgate.relay.audit import Audit
+from seatgate.relay.flights import Flights
+from seatgate.relay.primer import Primer
+from seatgate.relay.proxy import Relay
+from seatgate.relay.server import RelayServer
+from seatgate.relay.shim_pool import ShimPool
+from seatgate.web.client import Cancel, Response
+from seatgate.web.server import listen
+
+PRIMER_SHARE = 0.25  # of a call's time, so that a primer that hangs costs little
 
 
 class Sender:
-    def __init__(self, seconds: float) -> None:
-        """`seconds` is how long a shim may take to answer."""
+    def __init__(self, replica: Replica, port: int, audit: Audit, seconds: float) -> None:
+        """Starts the replica's relay. Raises SetupError if the port is taken."""
+        self._replica = replica
         self._seconds = seconds
-        self._lock = threading.Lock()
-        self._in_flight: list[Call] = []
+        self._flights = Flights()
+        self._pool = ShimPool()
+        self._primer = Primer(replica, self._flights, seconds * PRIMER_SHARE)
+        self._relay = Relay(replica, self._flights, self._pool, audit, seconds)
+        self._server = RelayServer(listen("127.0.0.1", port), self._relay, self._flights)
+        self._server.start()
 
-    def send(self, replica: Replica, call: Call) -> Response:
-        """The shim's reply. Raises what `Replica.ask` raises."""
-        with self._lock:
-            self._in_flight.append(call)
-        try:
-            return replica.ask(call.body(), self._seconds)
-        finally:
-            with self._lock:
-                self._in_flight.remove(call)
+    def close(self) -> None:
+        self._server.stop_accepting()
+        self._server.drain(1.0, idle_grace=0)
 
-    def prompts_in_flight(self) -> set[Prompts]:
-        with self._lock:
-            return {call.prompts for call in self._in_flight if call.prompts}
+    def send(self, call: Call, priority: int, cancel: Cancel) -> Response:
+        with self._flights.flying(call, priority) as flight:
+            self._primer.prime(call, priority, cancel)
+            with self._pool.turn(flight, len(call.question_ids), priority, cancel):
+                flight.sent = True
+                return self._replica.ask(call.body(), self._seconds, cancel)
+
+    def figures(self) -> dict[str, int | None]:
+        return {
+            "relay_reused": self._relay.reused,
+            "relay_stopped": self._relay.stopped,
+            "primers": self._primer.sent,
+            "primers_failed": self._primer.failed,
+        }
