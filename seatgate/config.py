@@ -111,7 +111,7 @@ class Settings:
     max_calls: int | None = _setting(None, _number(int, 1, 1024))
     max_tokens_in_flight: int | None = _setting(None, _number(int, 1, 10**9))
     max_requests: int = _setting(512, _number(int, 1, 10**4))
-    max_buffered_mib: int = _setting(64, _number(int, 16, 10**5))
+    max_buffered_mib: int = _setting(256, _number(int, 16, 10**5))
     queue_seconds: float = _setting(120.0, _number(float, 0.1, 86400))
     upstream_seconds: float = _setting(300.0, _number(float, 0.1, 86400))
     drain_seconds: float = _setting(120.0, _number(float, 0, 86400))

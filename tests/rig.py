@@ -1,4 +1,4 @@
-"""A gateway in front of stubs, in this process and on real sockets, and small helpers that the tests share."""
+"""A gateway in front of stubs, in this process and on real sockets, and shared helpers."""
 
 import json
 import os
@@ -14,6 +14,7 @@ import requests
 
 from seatgate.access.keyfile import Key, digest_of, editing_keys
 from seatgate.app.gateway import Gateway
+from seatgate.backend import canary
 from seatgate.config import ReplicaConfig, Settings
 from shim_stub.shim import Shim
 from shim_stub.vllm import Vllm
@@ -90,55 +91,95 @@ def reason(response):
 
 
 def bodies(server, path):
-    """What a stub was sent."""
-    return [body for seen_path, body in list(server.seen) if seen_path == path]
+    """What a stub was sent, apart from the gateway's own test calls."""
+    return [
+        body
+        for seen_path, body in list(server.seen)
+        if seen_path == path and canary.STATE not in str(body)
+    ]
 
 
 class Rig:
-    """`keys` maps a name to its limits; a key's token is `token-of-NAME`. `configs` are the shims' own."""
+    """`keys` maps a name to its limits, and its token is `token-of-NAME`.
+
+    `vllm` and `shim` are options for the stubs. `configs` are the shims' own serve configs.
+    """
 
     def __init__(
-        self, folder, *, replicas=1, relay=False, keys=None, vllm=None, configs=None, **settings
+        self,
+        folder,
+        *,
+        replicas=1,
+        relay=False,
+        keys=None,
+        vllm=None,
+        shim=None,
+        configs=None,
+        **settings,
     ):
         self.folder = folder
-        self.vllms = [Vllm(record=True, **(vllm or {})).start() for _ in range(replicas)]
-        self.relay_ports = [free_port() if relay else None for _ in self.vllms]
-        self.shims = [
-            Shim(
-                f"http://127.0.0.1:{port}" if port else each.url, config=config, record=True
-            ).start()
-            for each, port, config in zip(
-                self.vllms, self.relay_ports, configs or [None] * replicas, strict=True
-            )
+        self.vllms = []
+        self.shims = []
+        self.relay_ports = []
+        self.replicas = [
+            self.start_replica(relay=relay, vllm=vllm, shim=shim, config=config)
+            for config in configs or [None] * replicas
         ]
-        self.vllm, self.shim = self.vllms[0], self.shims[0]
+        self.vllm = self.vllms[0]
+        self.shim = self.shims[0]
         with editing_keys(folder / "keys.json") as stored:
             for name, limits in (keys or {}).items():
                 stored[name] = Key(name, digest_of(f"token-of-{name}"), **limits)
-        pairs = tuple(
-            ReplicaConfig(f"r{index}", shim.url, each.url, port)
-            for index, (shim, each, port) in enumerate(
-                zip(self.shims, self.vllms, self.relay_ports, strict=True)
-            )
-        )
         defaults = {
             "token": TOKEN,
             "keys": folder / "keys.json",
             "port": 0,
-            "replicas": pairs,
+            "replicas": tuple(self.replicas),
             "drain_seconds": 0,
         }
+        self.settings = Settings(**STUB_FILES | defaults | settings)
         self._log = (folder / "log").open("wb")
         self._holds = []
         self._threads = ThreadPoolExecutor(256)
-        self.gateway = Gateway(
-            Settings(**STUB_FILES | defaults | settings), log_descriptor=self._log.fileno()
-        )
+        self.gateway = Gateway(self.settings, log_descriptor=self._log.fileno())
         self.gateway.start()
-        self.services, self.url = self.gateway.services, self.gateway.url
+        self.services = self.gateway.services
+        self.url = self.gateway.url
         self.port = self.gateway.server.socket.getsockname()[1]
-        for each in self.vllms:
+        eventually(lambda: "has not been probed" not in str(self.services.reports.health()))
+        for each in *self.vllms, *self.shims:
             each.seen.clear()
+
+    def start_replica(self, *, relay=False, vllm=None, shim=None, config=None):
+        """Start a stub vLLM and its shim, and return the settings that name them."""
+        engine = Vllm(record=True, **(vllm or {})).start()
+        port = free_port() if relay else None
+        target = f"http://127.0.0.1:{port}" if port else engine.url
+        front = Shim(target, config=config, record=True, **(shim or {})).start()
+        self.vllms.append(engine)
+        self.shims.append(front)
+        self.relay_ports.append(port)
+        return ReplicaConfig(f"r{len(self.shims) - 1}", front.url, engine.url, port)
+
+    def restart_shim(self, index=0, config=None):
+        old = self.shims[index]
+        old.stop()
+        port = self.relay_ports[index]
+        target = f"http://127.0.0.1:{port}" if port else self.vllms[index].url
+        self.shims[index] = Shim(target, port=old.port, config=config, record=True).start()
+        self.shim = self.shims[0]
+
+    def restart_vllm(self, index=0):
+        old = self.vllms[index]
+        old.stop()
+        self.vllms[index] = Vllm(port=old.port, record=True).start()
+        self.vllm = self.vllms[0]
+
+    def health(self):
+        return self.get("/health").json()
+
+    def healthy(self):
+        return [replica["healthy"] for replica in self.health()["replicas"]]
 
     def request(self, method, path, key="default", headers=None, **options):
         headers = ({"Authorization": f"Bearer token-of-{key}"} if key else {}) | (headers or {})
@@ -165,7 +206,10 @@ class Rig:
         """An open socket with a request on it, for a caller that will hang up."""
         data = json.dumps(body).encode()
         sock = self.connect()
-        head = f"POST {path} HTTP/1.1\r\nHost: gateway\r\nAuthorization: Bearer token-of-{key}\r\nContent-Length: {len(data)}\r\n\r\n"
+        head = (
+            f"POST {path} HTTP/1.1\r\nHost: gateway\r\n"
+            f"Authorization: Bearer token-of-{key}\r\nContent-Length: {len(data)}\r\n\r\n"
+        )
         sock.sendall(head.encode() + data)
         return sock
 
@@ -190,6 +234,12 @@ class Rig:
 
     def wait_held(self, count):
         eventually(lambda: sum(self.snapshot()["requests_by_key"].values()) == count)
+
+    def wait_running(self, count):
+        def running():
+            return sum(each["calls"] for each in self.snapshot()["replicas"].values())
+
+        eventually(lambda: running() == count)
 
     def log_text(self):
         return (self.folder / "log").read_text()

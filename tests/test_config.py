@@ -10,7 +10,10 @@ STUB = {
     "FRONT_SHIM_FILE": str(STUB_FILES["shim_file"]),
     "FRONT_SERVE_CONFIG": str(STUB_FILES["serve_config"]),
 }
-TWO = '[[replicas]]\nshim = "http://a:1"\nvllm = "http://a:2"\n[[replicas]]\nshim = "http://b:1"\nvllm = "http://b:2"\n'
+TWO = (
+    '[[replicas]]\nshim = "http://a:1"\nvllm = "http://a:2"\n'
+    '[[replicas]]\nshim = "http://b:1"\nvllm = "http://b:2"\n'
+)
 
 
 @pytest.fixture
@@ -38,7 +41,10 @@ def test_the_defaults_are_those_of_the_single_file_front():
 
 
 def test_variables_win_over_the_file(load, tmp_path):
-    text = 'cap = 1\nport = 2\ntoken_file = "t"\nkeys = "k.json"\n[[replicas]]\nshim = "http://a:1"\nvllm = "http://a:2"'
+    text = (
+        'cap = 1\nport = 2\ntoken_file = "t"\nkeys = "k.json"\n'
+        '[[replicas]]\nshim = "http://a:1"\nvllm = "http://a:2"'
+    )
     settings = load(text, FRONT_CAP="3", FRONT_TOKEN="secret", FRONT_SHIM="http://b:1/")
     assert (settings.cap, settings.port, settings.default_token(), settings.keys) == (
         3,
@@ -66,7 +72,11 @@ def test_files_as_people_save_them(load, tmp_path):
         ("", {"FRONT_CAPP": "1"}, "did you mean FRONT_CAP?"),
         ("FRONT_CAP = 1", {}, "did you mean cap in"),
         ("[limits]\ncap = 1", {}, "unknown setting limits"),
-        ("", {"FRONT_TOKEN": " "}, "FRONT_TOKEN has a bad value; it must be one line of printable text, not empty"),
+        (
+            "",
+            {"FRONT_TOKEN": " "},
+            "FRONT_TOKEN has a bad value; it must be one line of printable text, not empty",
+        ),
         ("", {"FRONT_CAP": "0"}, "FRONT_CAP has a bad value; it must be a whole number from 1"),
         ("cap = true", {}, "must be a whole number"),
         ("cap = 1.5", {}, "must be a whole number"),
@@ -130,3 +140,9 @@ def test_the_examples_load_and_their_commented_numbers_are_the_defaults(load):
     for name, default in vars(Settings()).items():
         if default is not None and name != "replicas":
             assert f"# {name} = " in text and getattr(shown, name) == default
+
+
+def test_a_token_that_is_set_as_the_token_file_is_not_printed():
+    result = front(FRONT_TOKEN_FILE="sg_a-real-secret")
+    assert result.returncode == 2
+    assert "token file" in result.stderr and "secret" not in result.stderr

@@ -1,4 +1,4 @@
-"""The gateway as a real process: signals, systemd's two protocols, the demo and the first words of the command."""
+"""The gateway as a real process: signals, systemd's two protocols, the demo and the help."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 import requests
@@ -19,6 +19,7 @@ from rig import (
     ROOT,
     STUB_FILES,
     TOKEN,
+    bodies,
     clean_environ,
     eventually,
     free_port,
@@ -33,7 +34,7 @@ from shim_stub.shim import Shim
 from shim_stub.vllm import Vllm
 
 FRONT = [sys.executable, ROOT / "front.py"]
-# Does what systemd does: the listener, given as standard input, becomes descriptor 3 of the process that is named.
+# As systemd does it: the listener, given as standard input, becomes descriptor 3.
 INHERITING = ["sh", "-c", 'LISTEN_PID=$$ exec "$@" 3<&0 </dev/null', "sh", *FRONT]
 
 
@@ -80,8 +81,8 @@ class Process(subprocess.Popen):
 
 
 @contextmanager
-def stub_seat():
-    """A stub shim that reaches its vLLM through the relay, and the variables of a gateway in front of it."""
+def stub_replica():
+    """A stub shim that reaches its vLLM through the relay, and the variables for its gateway."""
     with Vllm() as vllm:
         with socket.create_server(("127.0.0.1", 0)) as placeholder:
             relay_port = placeholder.getsockname()[1]
@@ -106,32 +107,32 @@ def call(url, body=None, token=TOKEN):
 
 
 @pytest.fixture
-def seat():
-    with stub_seat() as parts:
+def replica():
+    with stub_replica() as parts:
         yield parts
 
 
 @pytest.fixture
-def serve(seat, tmp_path_factory):
+def serve(replica, tmp_path_factory):
     with ExitStack() as stack:
 
         def start(command=FRONT, **options):
             return stack.enter_context(
-                Process(command, tmp_path_factory.mktemp("p") / "run", **seat[1] | options)
+                Process(command, tmp_path_factory.mktemp("p") / "run", **replica[1] | options)
             )
 
         yield start
 
 
 @pytest.fixture
-def held(seat):
+def held(replica):
     """Sends a request that the shim sits on. Gives its future, and the event that lets it go."""
-    shim, release = seat[0], threading.Event()
+    shim, release = replica[0], threading.Event()
 
     def send(url):
         shim.script(ASK, times=1, hold=release)
         future = threads.submit(call, url + ASK, questions())
-        eventually(lambda: any(path == ASK for path, _ in list(shim.seen)))
+        eventually(lambda: bodies(shim, ASK))
         return future, release
 
     with ThreadPoolExecutor() as threads:
@@ -269,15 +270,54 @@ def test_each_command_has_help(command):
     assert result.stdout.startswith(f"usage: seatgate {command}")
 
 
-def test_the_death_of_a_background_thread_ends_the_process_with_a_failure(tmp_path):
-    program = "from seatgate.access.quota import Quotas; from seatgate.observe.observer import Observer; Observer.roll_window = lambda self, once=iter([1]): next(once); from seatgate.cli.main import main; exit(main([]))"
-    with (
-        stub_seat() as (_, settings),
-        Process(
-            [sys.executable, "-c", program], tmp_path / "run", PYTHONPATH=ROOT, **settings
-        ) as gateway,
-    ):
-        assert (gateway.wait(PATIENCE), gateway.logged("internal_error")["kind"]) == (
-            1,
-            "AttributeError",
-        )
+def test_the_death_of_a_background_thread_ends_the_process_with_a_failure(serve):
+    program = (
+        "from seatgate.app.reloads import Reloader; del Reloader.reload_keys\n"
+        "from seatgate.cli.main import main; exit(main([]))"
+    )
+    gateway = serve([sys.executable, "-c", program], PYTHONPATH=ROOT)
+    assert gateway.wait(PATIENCE) == 1
+    assert gateway.logged("internal_error")["kind"] == "AttributeError"
+
+
+def test_closed_standard_descriptors_never_become_sockets(serve):
+    port = free_port()
+    process = serve(["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", *FRONT], FRONT_PORT=port)
+
+    def answered():
+        with suppress(requests.ConnectionError):
+            return call(f"http://127.0.0.1:{port}{ASK}", questions()).ok
+
+    eventually(answered)
+    targets = {os.readlink(f"/proc/{process.pid}/fd/{number}") for number in (0, 1, 2)}
+    assert targets == {os.devnull}
+    assert process.stop() == 0
+
+
+def test_sighup_follows_the_config_file_and_a_bad_one_changes_nothing(tmp_path):
+    config = tmp_path / "seatgate.toml"
+    files = {f"FRONT_{name.upper()}": path for name, path in STUB_FILES.items()}
+    with Vllm() as vllm, Shim(vllm.url) as first, Shim(vllm.url) as second:
+
+        def write(**shims):
+            table = '[[replicas]]\nname = "{}"\nshim = "{}"\nvllm = "{}"\n'
+            tables = [table.format(name, shim.url, vllm.url) for name, shim in shims.items()]
+            config.write_text("".join(tables))
+
+        def serving():
+            replicas = call(process.url + "/health").json()["replicas"]
+            return {replica["name"]: replica["healthy"] for replica in replicas}
+
+        write(a=first)
+        with Process(
+            [*FRONT, "--config", config], tmp_path / "run", FRONT_TOKEN=TOKEN, **files
+        ) as process:
+            eventually(lambda: serving() == {"a": True})
+            write(b=second)
+            process.send_signal(signal.SIGHUP)
+            eventually(lambda: serving() == {"b": True})
+            config.write_text("[[replicas")
+            process.send_signal(signal.SIGHUP)
+            assert "not valid TOML" in process.logged("config_not_reloaded")["message"]
+            assert serving() == {"b": True}
+            assert call(process.url + ASK, questions()).ok

@@ -1,4 +1,4 @@
-"""Waiting, leaving and sharing, over real sockets. Stubs are held by events, so nothing depends on speed."""
+"""Waiting, leaving and sharing, over real sockets. Events hold the stubs, so speed is moot."""
 
 import json
 
@@ -6,17 +6,30 @@ import pytest
 from rig import ASK, bodies, decision, decisions, eventually, questions, reason
 
 from seatgate.app import pipeline
+from seatgate.scheduling import shared_calls
+
+
+@pytest.fixture
+def no_grace(monkeypatch):
+    monkeypatch.setattr(shared_calls, "GRACE_SECONDS", 0)
+
+
+@pytest.fixture
+def long_grace(monkeypatch):
+    monkeypatch.setattr(shared_calls, "GRACE_SECONDS", 600)
+    monkeypatch.setattr(shared_calls, "KEEP_SECONDS", 600)
 
 
 def occupy(rig):
-    """Fill a seat of one slot, and return the event that frees it."""
+    """Fill a replica of one slot, and return the event that frees it."""
     release = rig.hold(times=1)
     rig.post_later(ASK, questions(1, "first"))
     eventually(rig.asked)
     return release
 
 
-def test_a_burst_of_200_from_one_key_is_served_sixteen_at_a_time(rig):
+def test_a_burst_of_200_from_one_key_is_served_within_the_limit(rigs):
+    rig = rigs(max_calls=16)
     release = rig.hold()
     futures = [rig.post_later(ASK, questions(1, f"record {index}")) for index in range(200)]
     rig.wait_queued(184)
@@ -38,7 +51,7 @@ def test_a_quiet_key_goes_ahead_of_a_flood(rigs):
     assert quiet.result().ok and rig.asked()[1] == "quiet"
 
 
-def test_bounds_give_429_for_a_key_and_503_for_the_seat(rigs):
+def test_bounds_give_429_for_a_key_and_503_for_the_gateway(rigs):
     rig = rigs(max_requests=4, keys={"b": {}, "c": {}})
     rig.hold()
     for index, key in enumerate(["default"] * 3 + ["b"]):
@@ -76,12 +89,12 @@ def test_a_bad_deadline_is_named(rig, value):
     )
 
 
-def test_a_call_keeps_its_slot_after_its_callers_deadline(rigs):
+def test_without_a_relay_an_abandoned_call_keeps_its_slot(rigs, no_grace):
     rig = rigs(max_calls=1)
     release = rig.hold(times=1)
-    assert (
-        rig.post(ASK, questions(1, "slow"), headers={"X-Request-Timeout": "1"}).status_code == 504
-    )
+    with rig.send(ASK, questions(1, "slow")):
+        eventually(rig.asked)
+    assert rig.logged()[0]["outcome"] == "abandoned"
     following = rig.post_later(ASK, questions(1, "next"))
     rig.wait_queued(1)
     assert rig.asked() == ["slow"]
@@ -89,18 +102,67 @@ def test_a_call_keeps_its_slot_after_its_callers_deadline(rigs):
     assert following.result().ok
 
 
-@pytest.mark.parametrize("noticed", [True, False], ids=["while queued", "at dispatch"])
-def test_work_whose_caller_left_is_never_sent(rigs, noticed):
+def test_with_a_relay_an_abandoned_call_is_stopped_in_vllm_and_is_no_failure(rigs, no_grace):
+    rig = rigs(relay=True, max_calls=1)
+    rig.vllm.engine.pause()
+    with rig.send(ASK, questions(3)):
+        eventually(lambda: rig.vllm.engine.gauges()["num_requests_waiting"])
+    rig.wait_running(0)
+    eventually(lambda: not rig.vllm.engine.gauges()["num_requests_waiting"])
+    rig.vllm.engine.resume()
+    assert rig.post(ASK, questions(1, "next")).ok
+    assert rig.snapshot()["replicas"]["r0"]["failed_calls"] == 0
+
+
+def test_work_whose_caller_left_is_never_sent(rigs, long_grace):
     rig = rigs(max_calls=1)
     release = occupy(rig)
     with rig.send(ASK, questions(1, "unwanted")):
         rig.wait_queued(1)
-    if noticed:
-        rig.wait_queued(0)
+    (left,) = rig.logged()
+    assert (left["outcome"], left["model_ms"]) == ("abandoned", None)
     release.set()
-    (left,) = [line for line in rig.logged(2) if line["outcome"] == "abandoned"]
-    assert left["queue_ms"] > 0 and left["model_ms"] is None
-    assert rig.post(ASK, questions(1, "next")).ok and rig.asked() == ["first", "next"]
+    assert rig.post(ASK, questions(1, "next")).ok
+    assert rig.asked() == ["first", "next"]
+
+
+def test_a_retry_takes_over_its_place_in_the_queue(rigs, long_grace):
+    rig = rigs(max_calls=1)
+    release = occupy(rig)
+    with rig.send(ASK, questions(1, "early")):
+        rig.wait_queued(1)
+    rig.logged()
+    second = rig.hold(times=1)
+    rig.post_later(ASK, questions(1, "second"))
+    rig.wait_queued(2)
+    later = rig.post_later(ASK, questions(1, "later"))
+    rig.wait_queued(3)
+    release.set()
+    eventually(lambda: "second" in rig.asked())
+    retry = rig.post_later(ASK, questions(1, "early"))
+    eventually(lambda: rig.snapshot()["waiting_requests"] == 3)
+    second.set()
+    assert retry.result().ok and later.result().ok
+    assert rig.asked() == ["first", "second", "early", "later"]
+
+
+def test_an_answer_that_came_between_two_tries_goes_to_the_retry_once(rigs, long_grace):
+    rig = rigs(keys={"other": {}})
+    release = rig.hold(times=1)
+    with rig.send(ASK, questions()):
+        eventually(rig.asked)
+    rig.logged()
+    release.set()
+    rig.wait_running(0)
+    assert rig.post(ASK, questions(), key="other").ok and len(rig.asked()) == 2
+    assert rig.post(ASK, questions()).ok and len(rig.asked()) == 2
+    assert rig.post(ASK, questions()).ok and len(rig.asked()) == 3
+
+
+def test_a_withheld_answer_is_not_computed_again_for_each_retry(rig, long_grace):
+    rig.shim.script(ASK, edit=lambda reply: reply | {"usage": {"input_tokens": 1}})
+    assert [reason(rig.post(ASK, questions())) for _ in range(3)] == ["answer_withheld"] * 3
+    assert len(rig.asked()) == 1
 
 
 def test_the_calls_of_one_request_overlap_on_one_replica(rigs):
@@ -114,38 +176,35 @@ def test_the_calls_of_one_request_overlap_on_one_replica(rigs):
     assert len(future.result().json()["results"]) == 64
 
 
-def test_a_failed_call_cancels_its_unsent_siblings(rigs):
+def test_a_failed_call_ends_its_request_and_its_unsent_siblings(rigs, no_grace):
     rig = rigs(max_calls=1)
-    rig.shim.script(ASK, status=502, body={})
-    rig.hold()
+    rig.shim.script(ASK, edit=lambda reply: reply | {"usage": {}})
     assert rig.post("/decide/shared", decisions(64)).status_code == 502
-    assert len(rig.asked()) == 1 and rig.snapshot()["queued"] == 0
+    rig.wait_queued(0)
+    assert len(rig.asked()) == 1
 
 
-def test_a_retry_joins_the_call_that_its_first_try_left_running(rigs):
-    rig = rigs(keys={"a": {"tpm": 100}})
+def test_a_retry_joins_the_call_that_its_first_try_left_running(rigs, long_grace):
+    rig = rigs(relay=True)
     release = rig.hold()
-    with rig.send(ASK, questions(), key="a"):
+    with rig.send(ASK, questions()):
         eventually(rig.asked)
     assert rig.logged()[0]["outcome"] == "abandoned"
-    assert (
-        rig.post(ASK, questions(), key="a", headers={"X-Request-Timeout": "0.5"}).status_code == 504
-    )
-    retry = rig.post_later(ASK, questions(), key="a")
-    eventually(lambda: rig.stats()["gateway"]["in_flight"] and rig.stats()["tokenizer"]["in_flight"] == 0 and len(bodies(rig.vllm, "/tokenize")) == 3)
+    retry = rig.post_later(ASK, questions())
+    eventually(lambda: rig.snapshot()["waiting_requests"] == 1)
     release.set()
     assert retry.result().ok and len(rig.asked()) == 1
-    assert rig.logged(3)[2]["joined_calls"] == 1
+    first, second = rig.logged(2)
+    assert second["joined_calls"] == 1
+    assert first["charged_tokens"] > 5 * second["charged_tokens"]
 
 
-def test_a_queued_call_lives_until_its_last_caller_leaves(rigs):
+def test_a_queued_call_lives_until_its_last_caller_leaves(rigs, no_grace):
     rig = rigs(max_calls=1)
     occupy(rig)
     with rig.send(ASK, questions()):
         with rig.send(ASK, questions()):
-            eventually(
-                lambda: any(len(job.submissions) == 2 for job in list(rig.services.dispatcher._jobs.values()))
-            )
+            eventually(lambda: rig.snapshot()["waiting_requests"] == 3)
         rig.wait_held(2)
         assert rig.snapshot()["queued"] == 1
     rig.wait_queued(0)
@@ -179,7 +238,9 @@ def test_a_flood_of_huge_requests_is_counted_one_at_a_time_and_lets_others_by(ri
     rig = rigs(keys={"flood": {}})
     release = rig.hold(rig.vllm, "/tokenize", times=1)
     floods = [rig.post_later(ASK, questions(1, " word" * 200_000), key="flood") for _ in range(4)]
-    eventually(lambda: rig.services.count_limiter.load() == (1, 3) and bodies(rig.vllm, "/tokenize"))
+    eventually(
+        lambda: rig.services.count_limiter.load() == (1, 3) and bodies(rig.vllm, "/tokenize")
+    )
     assert rig.post(ASK, questions()).ok
     assert rig.services.count_limiter.load() == (1, 3)
     release.set()
@@ -198,7 +259,7 @@ def test_a_caller_that_left_during_a_slow_count_is_not_sent(rig, monkeypatch):
 def test_a_bug_in_a_call_costs_no_slot(rigs, monkeypatch):
     rig = rigs(max_calls=1)
     with monkeypatch.context() as patch:
-        patch.setattr(rig.services.registry.replicas[0], "ask", None)
+        patch.setattr(rig.services.registry.state.replicas[0], "ask", None)
         assert reason(rig.post(ASK, questions())) == "internal_error"
     assert rig.post(ASK, questions()).ok
 

@@ -1,117 +1,53 @@
-"""Health and failover."""
-
-import json
-from dataclasses import replace
+"""Sick replicas, failover and retries, over real sockets."""
 
 import pytest
-from rig import ASK, bodies, decision, eventually, questions, reason
+from rig import ASK, bodies, decisions, eventually, questions, reason
 
-from seatgate.backend import health, registry
-from seatgate.backend.health import Health, ProbeResult, agree
+from seatgate.backend import canary, fleet, health, monitor, pace
 from shim_stub import default_config
 from shim_stub.shim import Shim
 from shim_stub.vllm import Vllm
 
-REPORT = ProbeResult({}, {}, 8192, 8191, "settings", (1, 2), 0)
 
-
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def quick_probes(monkeypatch):
-    monkeypatch.setattr(registry, "PROBE_INTERVAL_SECONDS", 0.1)
-    monkeypatch.setattr(health, "COOL_DOWN_SECONDS", 0.3)
+    monkeypatch.setattr(monitor, "PROBE_INTERVAL_SECONDS", 0.1)
+    monkeypatch.setattr(health, "COOL_DOWN_SECONDS", 0.1)
 
 
-@pytest.fixture
-def no_more_probes(monkeypatch):
-    monkeypatch.setattr(registry, "PROBE_INTERVAL_SECONDS", 3600)
+def statuses(rig, count):
+    futures = [rig.post_later(ASK, questions(2, f"record {index}")) for index in range(count)]
+    return {future.result().status_code for future in futures}
 
 
-def healthy(rig):
-    return [replica["healthy"] for replica in rig.get("/health").json()["replicas"]]
-
-
-def test_one_missed_probe_is_no_outage_and_two_are():
-    state, troubles = Health(), []
-    for good in True, False, True, False, False, True:
-        state.probed(REPORT) if good else state.missed("silent")
-        troubles.append(state.trouble)
-    assert troubles == [None, None, None, None, "silent", None]
-
-
-def test_missed_probes_amid_answered_calls_are_no_outage():
-    state = Health()
-    state.probed(REPORT)
-    for _ in range(5):
-        state.call_answered()
-        state.missed("slow")
-    assert state.trouble is None
-
-
-def test_only_timeouts_in_a_row_rest_a_replica_and_only_a_trial_ends_the_rest():
-    state = Health()
-    for step in "ttattt":
-        state.probed(REPORT)
-        assert state.trouble is None
-        state.call_failed(100) if step == "t" else state.call_answered()
-    state.probed(REPORT)
-    assert state.trouble and state.trial_at == 110
-    state.trial_ended(False, 111)
-    assert state.trouble and state.trial_at == 121
-    state.trial_ended(True, 122)
-    assert state.trouble is None
-
-
-def test_a_crash_and_its_failed_calls_do_not_delay_the_restarted_replica():
-    state = Health()
-    state.probed(REPORT)
-    for step in "fffdfff":
-        state.call_failed(100) if step == "f" else state.unreachable("dead")
-    state.probed(REPORT)
-    assert state.trouble is None
-
-
-def test_the_majority_sets_the_reference_and_a_death_does_not_move_it():
-    odd = replace(REPORT, sample_ids=(9,))
-    states = [Health(odd), Health(REPORT), Health(REPORT)]
-    reference = agree(states, None)
-    assert [state.unlike for state in states] == [
-        "its tokenizer differs from the other replicas'",
-        None,
-        None,
-    ]
-    states[1].report = odd
-    assert agree(states, reference) is reference
-    states[2].report = odd
-    assert agree(states, reference) == odd and not any(state.unlike for state in states)
+def wrong_bill(reply):
+    return reply | {"usage": {"input_tokens": 1}}
 
 
 @pytest.mark.parametrize("half", ["vllm", "shim"])
-def test_health_follows_the_death_and_return_of_either_half(quick_probes, rig, half):
+def test_health_follows_the_death_and_return_of_either_server(rig, half):
     getattr(rig, half).stop()
-    eventually(lambda: rig.get("/health").status_code == 503)
-    down, refused = rig.get("/health"), rig.post(ASK, questions())
-    assert down.json()["status"] == "unavailable" and half in down.json()["error"].lower()
+    eventually(lambda: half in rig.health().get("error", "").lower())
+    down = rig.get("/health")
+    refused = rig.post(ASK, questions())
+    assert (down.status_code, down.json()["status"]) == (503, "unavailable")
     assert "127.0.0.1" not in down.text + refused.text
-    assert (refused.status_code, reason(refused), refused.headers["Retry-After"]) == (
-        503,
-        "no_replica",
-        "2",
-    )
+    assert (reason(refused), refused.headers["Retry-After"]) == ("no_replica", "2")
     assert rig.get("/health/live", key=None).ok
-    with Vllm(port=rig.vllm.port) if half == "vllm" else Shim(rig.vllm.url, port=rig.shim.port):
-        eventually(lambda: rig.get("/health").ok)
-        assert rig.post(ASK, questions()).ok
+    getattr(rig, f"restart_{half}")()
+    eventually(lambda: rig.get("/health").ok)
+    assert rig.post(ASK, questions()).ok
     assert rig.logged(1, "replica_down")[0]["replica"] == "r0"
 
 
-def test_a_hung_vllm_is_an_outage_that_does_not_hang_health(quick_probes, rig):
-    rig.hold(rig.vllm, "/health")
-    eventually(lambda: rig.get("/health").status_code == 503)
+def test_a_vllm_that_says_it_is_dead_is_out(rig):
+    rig.vllm.script("/health", times=None, status=503)
+    eventually(lambda: rig.healthy() == [False])
 
 
-def test_queued_requests_are_refused_when_the_last_replica_dies(quick_probes, rigs):
+def test_queued_requests_are_refused_in_a_lasting_outage(rigs):
     rig = rigs(max_calls=1)
-    rig.hold()
+    rig.hold(times=1)
     rig.post_later(ASK, questions(1, "running"))
     eventually(rig.asked)
     waiting = rig.post_later(ASK, questions())
@@ -120,107 +56,258 @@ def test_queued_requests_are_refused_when_the_last_replica_dies(quick_probes, ri
     assert reason(waiting.result()) == "no_replica"
 
 
+def test_running_queued_and_new_requests_ride_out_a_restart_of_the_last_shim(rigs, monkeypatch):
+    rig = rigs(max_calls=1)
+    monkeypatch.setattr(fleet, "OUTAGE_SECONDS", 600)
+    rig.hold()
+    futures = [rig.post_later(ASK, questions(1, name)) for name in ("running", "queued")]
+    eventually(lambda: rig.asked() and rig.snapshot()["queued"])
+    rig.shim.stop()
+    eventually(lambda: rig.healthy() == [False])
+    futures.append(rig.post_later(ASK, questions(1, "new")))
+    hurried = rig.post(ASK, questions(), headers={"X-Request-Timeout": "0.1"})
+    assert reason(hurried) == "deadline_exceeded"
+    rig.restart_shim()
+    assert [future.result().status_code for future in futures] == [200] * 3
+
+
 @pytest.mark.parametrize("half", ["vllm", "shim"])
-def test_a_refused_connection_fails_over(no_more_probes, rigs, half):
+def test_no_request_fails_when_a_replica_dies_with_calls_in_flight(rigs, half):
     rig = rigs(replicas=2)
+    for vllm in rig.vllms:
+        vllm.engine.pause()
+    futures = [rig.post_later(ASK, questions(2, str(index))) for index in range(8)]
+    rig.wait_running(8)
     getattr(rig, half).stop()
-    assert [rig.post(ASK, questions(1, str(index))).status_code for index in range(4)] == [200] * 4
-    assert healthy(rig) == [False, True]
+    rig.vllms[1].engine.resume()
+    assert {future.result().status_code for future in futures} == {200}
+    eventually(lambda: rig.healthy() == [False, True])
 
 
-def test_a_call_that_timed_out_is_not_resent_and_its_replica_rests_until_a_trial(
-    quick_probes, rigs
-):
-    rig = rigs(replicas=2, upstream_seconds=1)
-    release = rig.hold()
-    assert [reason(rig.post(ASK, questions())) for _ in range(3)] == ["upstream_timeout"] * 3
-    assert bodies(rig.shims[1], ASK) == [] and healthy(rig) == [False, True]
+FAULTS = {
+    "wrong bills": ("shim", ASK, {"edit": wrong_bill}),
+    "422 to everything": ("shim", ASK, {"status": 422}),
+    "dropped connections": ("shim", ASK, {"drop": True}),
+    "failing completions": ("vllm", "/v1/completions", {"status": 500}),
+    "a failing tokenizer": ("vllm", "/tokenize", {"status": 500}),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_replica_that_fails_fast_costs_no_request_is_named_and_returns(rigs, fault):
+    rig = rigs(replicas=2)
+    half, path, options = FAULTS[fault]
+    sick = getattr(rig, half)
+    sick.script(path, times=None, **options)
+    assert statuses(rig, 30) == {200}
+    eventually(lambda: rig.healthy() == [False, True])
+    sick.clear_faults()
+    eventually(lambda: rig.healthy() == [True, True])
+
+
+def test_a_retried_call_is_logged_and_charged_once(rigs):
+    rig = rigs(replicas=2)
+    rig.shim.script(ASK, status=502)
     assert rig.post(ASK, questions()).ok
-    eventually(lambda: len(bodies(rig.shim, ASK)) > 3)
-    assert healthy(rig) == [False, True]
+    (line,) = rig.logged()
+    assert (line["replica"], line["retried_calls"]) == ("r1", 1)
+    assert line["charged_tokens"] == line["total_tokens"]
+    assert rig.snapshot()["replicas"]["r0"]["failed_calls"] == 1
+
+
+def test_a_replica_that_passes_test_calls_but_fails_real_ones_is_ejected(rigs, monkeypatch):
+    monkeypatch.setattr(health, "COOL_DOWN_SECONDS", 600)
+    rig = rigs(replicas=2)
+
+    def long_ones_fail(reply):
+        return wrong_bill(reply) if reply["usage"]["input_tokens"] > 500 else reply
+
+    rig.shim.script(ASK, times=None, edit=long_ones_fail)
+    records = (f"{index}" + " word" * 600 for index in range(10_000))
+
+    def ejected():
+        assert rig.post(ASK, questions(1, next(records))).ok
+        return rig.healthy() == [False, True]
+
+    eventually(ejected)
+    assert len(bodies(rig.shim, ASK)) == health.FAULTS_TO_EJECT
+
+
+def test_a_poisonous_request_ejects_nobody_and_soon_loses_its_retries(rigs):
+    rig = rigs(replicas=2, keys={"other": {}})
+
+    def poisoned(reply):
+        return wrong_bill(reply) if "poison" in reply["answers"] else reply
+
+    for shim in rig.shims:
+        shim.script(ASK, times=None, edit=poisoned)
+    for index in range(20):
+        body = {"state": str(index), "questions": {"poison": {"type": "noul"}}}
+        assert reason(rig.post(ASK, body)) == "answer_withheld"
+    assert len(rig.asked()) == 10 * 2 + 10
+    assert rig.healthy() == [True, True]
+    assert rig.post(ASK, questions(), key="other").ok
+
+
+def test_a_call_has_at_most_three_attempts(rigs):
+    rig = rigs(replicas=4)
+    for shim in rig.shims:
+        shim.script(ASK, status=502)
+    assert reason(rig.post(ASK, questions())) == "upstream_error"
+    assert len(rig.asked()) == 3
+
+
+def test_a_shim_that_refuses_an_admitted_call_is_our_failure(rig):
+    rig.shim.script(ASK, status=422, body={"detail": "quoting a secret record"})
+    response = rig.post(ASK, questions())
+    assert (response.status_code, reason(response)) == (502, "upstream_error")
+    assert rig.logged()[0]["outcome"] == "failed"
+    assert "secret" not in rig.log_text()
+
+
+def test_the_last_replica_is_out_once_its_test_call_fails_too(rig):
+    rig.vllm.script("/v1/completions", times=None, status=400)
+    assert rig.post(ASK, questions()).status_code in (502, 503)
+    eventually(lambda: "test call" in rig.health().get("error", ""))
+    rig.vllm.clear_faults()
+    eventually(lambda: rig.healthy() == [True])
+
+
+def test_calls_on_a_frozen_replica_move_and_it_returns_when_it_thaws(rigs, monkeypatch):
+    rig = rigs(replicas=2, relay=True)
+    rig.vllm.engine.pause()
+    futures = [rig.post_later("/decide/shared", decisions(20))]
+    rig.wait_running(2)
+    futures.append(rig.post_later("/decide/shared", decisions(20)))  # as a client's retry
+    monkeypatch.setattr(pace, "MAX_FIRST_PATIENCE_SECONDS", 0.2)
+    assert [future.result().status_code for future in futures] == [200, 200]
+    assert "stopped answering" in rig.health()["replicas"][0]["trouble"]
+    rig.vllm.engine.resume()
+    eventually(lambda: rig.healthy() == [True, True])
+
+
+def test_the_last_replica_keeps_a_long_call_while_test_calls_pass(rigs, monkeypatch):
+    rig = rigs()
+    release = rig.hold(times=1)
+    future = rig.post_later(ASK, questions())
+    eventually(rig.asked)
+    monkeypatch.setattr(pace, "MAX_FIRST_PATIENCE_SECONDS", 0.1)
+    eventually(lambda: str(list(rig.shim.seen)).count(canary.STATE) >= 3)
+    assert rig.healthy() == [True]
     release.set()
-    eventually(lambda: healthy(rig) == [True, True])
+    assert future.result().ok and len(rig.asked()) == 1
+
+
+def test_a_slow_replica_is_ejected_and_stays_out_until_it_is_quick_again(rigs, monkeypatch):
+    rig = rigs(replicas=2)
+    slow, quick = rig.services.registry.state.replicas
+    quick.pace.learn(100, 0.0)
+    quick.pace.idle_test_seconds = 0.0
+    monkeypatch.setattr(pace, "SLOW_MARGIN_SECONDS", 0.05)
+    rig.shim.script(ASK, times=None, delay=0.1)
+    for index in range(3):
+        assert rig.post(ASK, questions(1, str(index))).ok
+    eventually(lambda: "slower" in str(slow.health.problem))
+    eventually(lambda: str(list(rig.shim.seen)).count(canary.STATE) >= 2)
+    assert rig.healthy() == [False, True]
+    monkeypatch.setattr(pace, "SLOW_MARGIN_SECONDS", 600)
+    eventually(lambda: rig.healthy() == [True, True])
+
+
+def test_counts_leave_a_hung_tokenizer_whose_probes_pass(rigs, monkeypatch):
+    rig = rigs(replicas=2)
+    monkeypatch.setattr(monitor, "QUICK_COUNT_SECONDS", 1.0)
+    release = rig.hold(rig.vllm, "/tokenize")
+    for index in range(2):
+        assert rig.post("/v1/count", questions(1, str(index))).ok
+    eventually(lambda: rig.healthy() == [False, True])
+    release.set()
+    eventually(lambda: rig.healthy() == [True, True])
+
+
+def test_counts_that_hang_on_a_replica_move_when_it_goes_out(rigs):
+    rig = rigs(replicas=2)
+    rig.hold(rig.vllm, "/tokenize")
+    futures = [rig.post_later("/v1/count", questions(1, str(index))) for index in range(8)]
+    eventually(lambda: bodies(rig.vllm, "/tokenize"))
+    rig.vllm.script("/health", times=None, status=500)
+    assert {future.result().status_code for future in futures} == {200}
+
+
+def test_a_busy_replica_with_slow_probes_stays_in_service(rigs, monkeypatch):
+    rig = rigs()
+    release = rig.hold(times=1)
+    future = rig.post_later(ASK, questions())
+    eventually(rig.asked)
+    probes = []
+    monkeypatch.setattr(monitor, "PROBE_SECONDS", 0.2)
+    rig.vllm.script("/health", times=None, delay=0.3, edit=lambda _: probes.append(1))
+    eventually(lambda: len(probes) >= 4)
+    assert rig.healthy() == [True]
+    release.set()
+    assert future.result().ok
+    eventually(lambda: rig.healthy() == [False])  # idle, it has only its probes to show
 
 
 def test_callers_deadlines_never_count_against_a_replica(rig):
     rig.hold()
     for index in range(4):
-        assert (
-            rig.post(
-                ASK, questions(1, str(index)), headers={"X-Request-Timeout": "0.1"}
-            ).status_code
-            == 504
-        )
-    assert healthy(rig) == [True]
+        hurried = rig.post(ASK, questions(1, str(index)), headers={"X-Request-Timeout": "0.1"})
+        assert hurried.status_code == 504
+    assert rig.healthy() == [True]
 
 
 @pytest.mark.parametrize("change", [{"noul_floor": 0.6}, {"model": "another/model"}])
 def test_a_replica_with_other_settings_is_not_used(rigs, change):
-    rig = rigs(replicas=3, configs=[default_config() | change, None, None])
-    assert healthy(rig) == [False, True, True]
-    assert (
-        all(rig.post(ASK, questions(1, str(index))).ok for index in range(3))
-        and bodies(rig.shim, ASK) == []
-    )
+    rig = rigs(configs=[default_config() | change, None, None])
+    eventually(lambda: rig.healthy() == [False, True, True])
+    assert statuses(rig, 6) == {200}
+    assert bodies(rig.shim, ASK) == []
 
 
-def test_a_replica_that_returns_with_another_tokenizer_is_not_used(quick_probes, rigs):
+def test_a_replica_that_returns_with_another_tokenizer_is_not_used(rigs):
     rig = rigs(replicas=2)
     rig.vllm.stop()
-    eventually(lambda: healthy(rig) == [False, True])
     changed = Vllm(port=rig.vllm.port)
-    changed.script(
-        "/tokenize",
-        times=None,
-        edit=lambda reply: reply | {"tokens": [t + 1 for t in reply["tokens"]]},
-    )
+
+    def other_ids(reply):
+        return reply | {"tokens": [token + 1 for token in reply["tokens"]]}
+
+    changed.script("/tokenize", times=None, edit=other_ids)
     with changed:
-        eventually(
-            lambda: "tokenizer differs" in rig.get("/health").json()["replicas"][0]["trouble"]
-        )
+        eventually(lambda: "tokenizer differs" in str(rig.health()["replicas"][0]["trouble"]))
         assert rig.post(ASK, questions()).ok and bodies(rig.shim, ASK) == []
 
 
-def test_counts_that_hang_on_a_frozen_vllm_go_to_another_replica(quick_probes, rigs):
+def test_a_replica_that_answers_differently_under_one_revision_never_serves(rigs):
     rig = rigs(replicas=2)
-    rig.hold(rig.vllm, "/tokenize")
-    futures = [rig.post_later(ASK, questions(1, str(index))) for index in range(40)]
-    eventually(lambda: len(bodies(rig.vllm, "/tokenize")) == 16)
-    rig.vllm.script("/health", times=None, status=500, body={})
-    assert {future.result().status_code for future in futures} == {200}
-
-
-def test_a_failing_tokenizer_takes_its_replica_out_until_it_counts_again(quick_probes, rig):
-    rig.vllm.script("/tokenize", times=None, status=500, body={})
-    assert rig.post(ASK, questions()).status_code in (502, 503)
-    eventually(lambda: healthy(rig) == [False])
-    rig.vllm.clear_faults()
-    eventually(lambda: healthy(rig) == [True])
-
-
-def test_a_replica_that_keeps_failing_rests_unless_it_is_the_last(rigs):
-    rig = rigs(replicas=2)
-    for shim in rig.shims:
-        shim.script(ASK, times=None, status=502, body={})
-    assert {rig.post(ASK, questions()).status_code for _ in range(8)} == {502} and healthy(rig) == [
-        False,
-        True,
-    ]
-    rig.shims[1].clear_faults()
-    assert rig.post(ASK, questions()).ok
-
-
-def test_the_revision_follows_a_shim_that_restarts_on_changed_files(quick_probes, rigs, tmp_path):
-    (path := tmp_path / "serve_config.json").write_text(json.dumps(default_config()))
-    rig, changed = rigs(serve_config=path), default_config() | {"temperature": 2.0}
-    before = rig.get("/health").json()["model"]["revision"]
-    path.write_text(json.dumps(changed))
     rig.shim.stop()
-    with Shim(rig.vllm.url, port=rig.shim.port, config=changed):
-        after = rig.logged(1, "model_changed")[0]["revision"]
-        eventually(lambda: rig.get("/health").ok)
-        assert (
-            rig.post("/decide", {"state": "x", **decision()}).json()["model"]["revision"]
-            == after
-            != before
-        )
+    changed = Shim(rig.vllm.url, port=rig.shim.port)
+
+    def other_weights(reply):
+        if "day" in reply["answers"]:
+            reply["answers"]["day"]["probabilities"] = {"Monday": 0.999, "Friday": 0.001}
+        return reply
+
+    changed.script(ASK, times=None, edit=other_weights)
+    with changed:
+        eventually(lambda: "differently" in str(rig.health()["replicas"][0]["trouble"]))
+        rig.shims[1].stop()
+        eventually(lambda: rig.healthy() == [False, False])
+        assert reason(rig.post(ASK, questions())) == "no_replica"
+
+
+@pytest.mark.parametrize(
+    ("shim_health", "cap"),
+    [
+        ({"max_state_tokens": 32000}, 8191),
+        ({"max_state_tokens": 4000}, 4000),
+        ({"max_state_tokens": 4000, "selector": "v2"}, 8160),
+        ({"max_state_tokens": 4000, "selector": "v2", "state_cap": 5000}, 5000),
+        ({"max_state_tokens": 4000, "selector": "headtail"}, 4000),
+    ],
+)
+def test_the_cap_leaves_the_room_that_the_shim_needs(rigs, shim_health, cap):
+    rig = rigs(vllm={"max_model_len": 8192})
+    rig.shim.script("/health", times=None, edit=lambda reply: reply | shim_health)
+    eventually(lambda: rig.health()["cap_tokens"] == cap)

@@ -1,107 +1,289 @@
-"""The queue's rules, with a fake clock."""
+"""The rules of the queue, of retries and of lingering calls, with a fake clock."""
 
+import itertools
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import replace
 
-from seatgate.scheduling.schedule import Pin, Schedule
+import pytest
+
+from seatgate.admission.call import Call, Size
+from seatgate.backend.fleet import OUTAGE_SECONDS, FleetState, ModelGone
+from seatgate.backend.replica import Replica
+from seatgate.config import ReplicaConfig, Settings
+from seatgate.errors import Refusal
+from seatgate.scheduling import shared_calls
+from seatgate.scheduling.count_limiter import CostlyKeys
+from seatgate.scheduling.jobs import Job, Siblings
+from seatgate.scheduling.retries import RetryBudget, candidates, reason_to_give_up
+from seatgate.scheduling.schedule import Schedule
+from seatgate.scheduling.shared_calls import GRACE_SECONDS, KEEP_SECONDS, SharedCalls
+
+STATES = itertools.count()
 
 
-@dataclass(eq=False)
-class Job:
-    key: str
-    tokens: int = 100
-    weight: float = 1.0
-    state_hash: int = field(default_factory=lambda: random.getrandbits(60))
-    pin: Pin = field(default_factory=Pin)
+def job(key="a", tokens=100, weight=1.0, state=None, siblings=None, model="old"):
+    state_json = state or b'"%d"' % next(STATES)
+    call = Call(state_json, b"{}", ("q",), Size(tokens, tokens, 0, tokens), None)
+    return Job(call, model, key, weight, None, siblings or Siblings(), submissions={"a caller"})
 
 
-class Seat:
-    def __init__(self, replicas="A", max_calls=1, max_tokens=10**6):
-        self.serving = list(replicas)
-        self.schedule = Schedule(self.serving, max_calls, max_tokens)
-        self.running, self.now = [], 0.0
+def fleet_of(names):
+    replicas = tuple(Replica(ReplicaConfig(name), "model") for name in names)
+    return FleetState(
+        replicas, dict.fromkeys(replicas, "old"), frozenset(), dict.fromkeys(replicas)
+    )
+
+
+class Box:
+    """A schedule with its replicas. Each step returns the jobs that started, and where."""
+
+    def __init__(self, names="A", max_calls=1, max_tokens=10**6):
+        self.fleet = fleet_of(names)
+        self.schedule = Schedule(Settings(max_calls=max_calls, max_tokens_in_flight=max_tokens))
+        self.running = []
+        self.now = 0.0
 
     def add(self, *jobs):
-        for job in jobs:
-            self.schedule.add(job)
+        for each in jobs:
+            self.schedule.add(each)
         return self.grant()
 
     def finish(self, index=0):
-        self.schedule.release(*self.running.pop(index), self.now)
+        self.schedule.release(self.running.pop(index), self.now, answered=True)
         return self.grant()
 
     def grant(self):
-        granted = list(self.schedule.grants(self.serving, self.now))
+        granted = list(self.schedule.grants(self.fleet, self.now))
         self.running += granted
-        return granted
+        return [(attempt.job, attempt.replica.name) for attempt in granted]
+
+
+def places(grants):
+    return "".join(name for _, name in grants)
 
 
 def test_a_quiet_key_waits_for_at_most_one_call_under_a_flood():
-    rng, seat = random.Random(1), Seat(max_calls=4)
-    seat.add(*[Job(rng.choice(["flood", "deluge"]), rng.randint(500, 5000)) for _ in range(60)])
+    rng = random.Random(1)
+    box = Box(max_calls=4)
+
+    def flood():
+        return job(rng.choice(["flood", "deluge"]), rng.randint(500, 5000))
+
+    box.add(*[flood() for _ in range(60)])
     for _ in range(100):
-        quiet = Job("quiet")
-        assert seat.add(quiet) == []
-        assert seat.finish() == [(quiet, "A")]
+        quiet = job("quiet")
+        assert box.add(quiet) == []
+        assert box.finish() == [(quiet, "A")]
         for _ in range(4):
-            seat.add(Job(rng.choice(["flood", "deluge"]), rng.randint(500, 5000)))
-            assert len(seat.finish()) == 1  # and no slot stays idle
+            box.add(flood())
+            assert len(box.finish()) == 1  # and no slot stays idle
 
 
 def test_keys_share_by_tokens_and_weight():
-    seat, served = Seat(), Counter()
-    seat.add(
-        *[
-            job
-            for _ in range(900)
-            for job in (Job("small"), Job("large", 1000), Job("heavy", weight=3))
-        ]
-    )
+    box = Box()
+    served = Counter()
+    for _ in range(900):
+        box.add(job("small"), job("large", 1000), job("heavy", weight=3))
     for _ in range(820):
-        ((job, _),) = seat.finish()
-        served[job.key] += job.tokens
+        ((started, _),) = box.finish()
+        served[started.key] += started.tokens
     assert abs(served["small"] - served["large"]) <= 1000
     assert abs(served["heavy"] - 3 * served["small"]) <= 600
 
 
 def test_idling_earns_nothing():
-    seat = Seat()
-    seat.add(Job("idler"), *[Job("steady") for _ in range(100)])
+    box = Box()
+    box.add(job("idler"), *[job("steady") for _ in range(100)])
     for _ in range(50):
-        seat.finish()
-    seat.add(*[Job("idler") for _ in range(20)])
-    assert [seat.finish()[0][0].key for _ in range(11)].count("idler") == 6
+        box.finish()
+    box.add(*[job("idler") for _ in range(20)])
+    assert [box.finish()[0][0].key for _ in range(11)].count("idler") == 6
 
 
 def test_nobody_overtakes_a_call_that_does_not_fit_yet():
-    seat, large = Seat(max_calls=8, max_tokens=1000), Job("large", 5000)
-    seat.add(Job("small"), Job("small"), *[Job("small", 900)] * 2)
-    assert seat.add(large) == [] and seat.finish() == []
-    assert seat.finish() == [(large, "A")]  # above the whole budget, it runs alone
+    box = Box(max_calls=8, max_tokens=1000)
+    large = job("large", 5000)
+    box.add(job("small"), job("small"), job("small", 900), job("small", 900))
+    assert box.add(large) == []
+    assert box.finish() == []
+    assert box.finish() == [(large, "A")]  # above the whole budget, it runs alone
 
 
-def test_the_calls_of_one_request_share_a_replica_and_block_no_other():
-    seat, pin, other = Seat("AB", max_calls=2), Pin(), Job("other")
-    assert [replica for _, replica in seat.add(*[Job("a", pin=pin) for _ in range(3)])] == [
-        "A",
-        "A",
-    ]
-    assert seat.add(other) == [(other, "B")]
-    seat.serving.remove("A")
-    assert [replica for _, replica in seat.grant()] == ["B"]
+def test_the_calls_of_one_request_fill_one_replica_before_they_take_another():
+    siblings = Siblings()
+    grants = Box("AB", max_calls=3).add(*[job(siblings=siblings) for _ in range(4)])
+    assert places(grants) == "AAAB"
+
+
+def test_a_call_that_waits_for_one_replica_blocks_none_of_its_keys_other_calls():
+    box = Box("AB")
+    box.add(job())
+    retry = job()
+    retry.failed_on[box.fleet.replicas[1]] = 0
+    other = job()
+    assert box.add(retry, other) == [(other, "B")]
+    assert box.finish() == [(retry, "A")]
 
 
 def test_the_replica_that_read_a_state_gets_it_again_unless_much_busier():
-    seat = Seat("AB", max_calls=8)
-    seat.add(Job("a"), Job("a", state_hash=7))
-    seat.finish()
-    assert [seat.add(Job("a", state_hash=7))[0][1] for _ in range(3)] == ["B", "B", "A"]
+    box = Box("AB", max_calls=8)
+    box.add(job(), job(state=b"7"))
+    box.finish()
+    assert places(box.add(*[job(state=b"7") for _ in range(3)])) == "BBA"
+
+
+def test_a_suspect_gets_calls_only_when_it_is_the_last_even_if_it_read_the_state():
+    box = Box("AB", max_calls=2)
+    box.add(job(state=b"7"))
+    first, _ = box.fleet.replicas
+    box.fleet = replace(box.fleet, suspects=frozenset([first]))
+    assert places(box.add(*[job(state=b"7") for _ in range(3)])) == "BB"
+    box.fleet = replace(box.fleet, models={first: "old"})
+    assert places(box.grant()) == "A"
+
+
+def test_a_call_goes_only_to_replicas_of_its_model():
+    box = Box("AB", max_calls=8)
+    box.fleet.models[box.fleet.replicas[1]] = "new"
+    assert places(box.add(job(), job(), job(model="new"), job())) == "AABA"
+
+
+def test_a_quiet_key_gets_a_better_priority_than_a_flood_and_nobody_starves():
+    box = Box(max_calls=100)
+    box.add(*[job("flood", 25_000) for _ in range(4)])
+    flood = [attempt.priority for attempt in box.running]
+    assert flood == sorted(set(flood))
+    overtaking = 0
+    for _ in range(200):
+        box.add(job("quiet", 1000))
+        overtaking += box.running[-1].priority < flood[-1]
+        box.finish(-1)
+    assert overtaking == 99  # as much work as the flood has in flight, and no more
+
+
+def test_a_heavier_key_gets_a_better_priority():
+    box = Box(max_calls=3)
+    box.add(job("plain"), job("heavy", weight=4), job("light", weight=0.001))
+    assert {each.job.key: each.priority for each in box.running} == {
+        "plain": 100,
+        "heavy": 25,
+        "light": 400,
+    }
 
 
 def test_busy_time_counts_overlapping_calls_once():
-    seat = Seat(max_calls=2)
-    for seat.now, step in (1, "add"), (2, "add"), (3, "finish"), (5, "finish"), (9, "add"):
-        seat.add(Job("a")) if step == "add" else seat.finish()
-    load = seat.schedule.loads["A"]
-    assert (load.busy_seconds(10), load.peak_calls, seat.schedule.queued_tokens) == (5, 2, 0)
+    box = Box(max_calls=2)
+    for box.now, step in (1, "add"), (2, "add"), (3, "finish"), (5, "finish"), (9, "add"):
+        if step == "add":
+            box.add(job())
+        else:
+            box.finish()
+    gauges = box.schedule.load(box.fleet.replicas[0]).gauges(10)
+    assert (gauges["busy_seconds"], gauges["peak_calls"], gauges["tokens"]) == (5, 2, 100)
+    assert (box.schedule.busy.seconds(10), box.schedule.queued_tokens) == (5, 0)
+
+
+def failed(fleet, why="upstream_error"):
+    each = job()
+    each.failure = Refusal(why, "it broke")
+    each.failed_on[fleet.replicas[0]] = 0
+    return each
+
+
+def test_a_failed_call_returns_to_its_replica_only_after_that_has_been_out():
+    fleet = fleet_of("A")
+    retry = failed(fleet)
+    assert candidates(retry, fleet) == []
+    fleet.replicas[0].health.returns += 1
+    assert candidates(retry, fleet) == [*fleet.replicas]
+
+
+def test_a_call_that_failed_on_the_last_replica_waits_for_the_test_calls_verdict():
+    cleared = fleet_of("A")
+    suspect = replace(cleared, suspects=frozenset(cleared.replicas))
+    out = replace(cleared, models={}, outage_began=100)
+    retry = failed(cleared)
+    assert reason_to_give_up(retry, suspect, 100) is None
+    assert reason_to_give_up(retry, cleared, 100) is retry.failure
+    assert reason_to_give_up(retry, out, 100 + OUTAGE_SECONDS - 0.1) is None
+    assert reason_to_give_up(retry, out, 100 + OUTAGE_SECONDS).reason == "no_replica"
+
+
+def test_a_withheld_answer_waits_for_nothing():
+    fleet = fleet_of("A")
+    retry = failed(fleet, "answer_withheld")
+    suspect = replace(fleet, suspects=frozenset(fleet.replicas))
+    assert reason_to_give_up(retry, suspect, 0) is retry.failure
+
+
+def test_a_call_whose_model_cannot_answer_starts_over_on_another():
+    fleet = fleet_of("AB")
+    fleet.models[fleet.replicas[1]] = "new"
+    refusal = reason_to_give_up(failed(fleet), fleet, 0)
+    assert (type(refusal), refusal.reason) == (ModelGone, "upstream_error")
+    assert type(reason_to_give_up(job(model="gone"), fleet, 0)) is ModelGone
+
+
+def test_a_key_whose_retries_fail_loses_them_until_its_calls_succeed():
+    budget = RetryBudget()
+    for _ in range(10):
+        assert budget.allows("poison")
+        budget.retry_failed("poison")
+    assert (budget.allows("poison"), budget.allows("other")) == (False, True)
+    budget.answered("poison")
+    assert budget.allows("poison")
+    budget.retry_failed("poison")
+    assert not budget.allows("poison")
+
+
+def lingering(shared, now=0, **options):
+    each = job(**options)
+    each.submissions.clear()
+    shared.add(each)
+    shared.linger(each, now)
+    return each
+
+
+def test_a_call_lingers_for_the_grace_and_its_result_for_longer():
+    shared = SharedCalls()
+    left, returned, finished = (lingering(shared) for _ in range(3))
+    shared.joined(returned)
+    finished.result = {}
+    shared.finished(finished, 1)
+    shared.joined(finished)
+    assert shared.take_expired(GRACE_SECONDS - 0.1) == []
+    assert shared.take_expired(GRACE_SECONDS) == [left]
+    assert shared.take_expired(1 + KEEP_SECONDS) == [finished]
+
+
+@pytest.mark.parametrize(
+    ("key", "model", "found"), [("a", "old", True), ("b", "old", False), ("a", "new", False)]
+)
+def test_a_call_is_shared_within_one_key_and_one_model(key, model, found):
+    shared = SharedCalls()
+    first = lingering(shared, state=b"7")
+    assert (shared.find(key, model, job(state=b"7").call) is first) == found
+
+
+def test_lingering_calls_are_bounded_in_memory():
+    shared = SharedCalls()
+    size = shared_calls.MAX_LINGERING_BYTES // 3
+    jobs = [lingering(shared, state=bytes([index]) * size) for index in range(4)]
+    assert shared.take_excess() == jobs[:2]
+
+
+def test_a_key_with_costly_bodies_pauses_only_while_another_is_active():
+    keys = CostlyKeys()
+    keys.seen("nested", 0)
+    assert keys.used("nested", 0.1, now=0.1) == 0
+    assert not keys.must_wait("nested", permits=5, now=0.1)
+    keys.seen("quiet", 0.2)
+    assert keys.used("quiet", 0.0003, now=0.2) == 0
+    assert keys.used("nested", 0.1, now=0.25) == pytest.approx(0.2)
+    assert not keys.must_wait("quiet", permits=5, now=0.3)
+    assert keys.must_wait("nested", permits=0, now=0.44)
+    assert not keys.must_wait("nested", permits=0, now=0.46)
+    assert keys.must_wait("nested", permits=1, now=0.46)
+    keys.used("nested", 0.0003, now=0.5)
+    assert not keys.must_wait("nested", permits=1, now=0.5)

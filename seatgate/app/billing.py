@@ -1,34 +1,68 @@
-"""What a request costs its key. It is decided and settled here, and nowhere else."""
+"""What a request costs its key. It is decided and settled here, and nowhere else.
 
+A key pays for the work that it causes. A call to the model costs the tokens that the model must
+read. A request that sent no call of its own costs a tenth of its tokens, for parsing and counting.
+"""
+
+import math
 from typing import Self
 
 from seatgate.access.keyfile import Key
 from seatgate.access.quota import Quotas
+from seatgate.errors import Refusal
 from seatgate.record import Record
+
+COUNTING_SHARE = 0.1
+BYTES_PER_TOKEN = 4  # to price a body that was refused before it was counted
+MAX_ESTIMATED_TOKENS = 1_000_000  # images are large, but not in tokens
+# The gateway could not serve these, whatever the request was.
+_FREE = ("no_replica", "shutting_down", "seat_full", "internal_error")
 
 
 class QuotaCharge:
-    """Takes one request from the key's quota, and gives it back if no work was done for it."""
+    """Takes one request from the key's quota on entry, and settles everything on exit."""
 
     def __init__(self, quotas: Quotas, key: Key, record: Record) -> None:
+        self.body_bytes: int | None = None  # None until the body has been read
+        self.sent_tokens = 0  # held tokens whose calls went to a replica
         self._quotas = quotas
         self._key = key
         self._record = record
 
     def __enter__(self) -> Self:
-        self._quotas.spend(self._key.name, "requests", 1, self._key.rpm)
+        self._quotas.take_request(self._key)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        reached_the_model = self._record.model_ms is not None
-        over_the_cap = getattr(error, "reason", None) == "max_tokens_exceeded"
-        if error and not reached_the_model and not over_the_cap:
-            self._quotas.refund(self._key.name, "requests", 1)
+        reason = _reason(error)
+        if self.body_bytes is None or reason in _FREE:
+            self.release(self.sent_tokens)
+            self._quotas.refund_request(self._key)
+        elif self.sent_tokens:
+            self._charge(self.sent_tokens, held=True)
+        elif reason != "token_quota":  # a charge would make its Retry-After untrue
+            self._charge(self._counting_cost(self.body_bytes), held=False)
 
     def hold(self, tokens: int) -> None:
-        """Raises a Refusal if the key cannot afford them."""
-        self._quotas.spend(self._key.name, "tokens", tokens, self._key.tpm)
+        self._quotas.hold_tokens(self._key, tokens)
 
     def release(self, tokens: int) -> None:
-        """Give back tokens that were held for work that was never sent."""
-        self._quotas.refund(self._key.name, "tokens", tokens)
+        self._quotas.release_tokens(self._key, tokens)
+
+    def start_over(self) -> None:
+        """Its calls went to a model that could not finish them, which is not the key's doing."""
+        self.release(self.sent_tokens)
+        self.sent_tokens = 0
+
+    def _charge(self, tokens: int, *, held: bool) -> None:
+        self._record.charged_tokens = self._quotas.charge_tokens(self._key, tokens, held=held)
+
+    def _counting_cost(self, body_bytes: int) -> int:
+        estimate = min(body_bytes / BYTES_PER_TOKEN, MAX_ESTIMATED_TOKENS)
+        return math.ceil((self._record.total_tokens or estimate) * COUNTING_SHARE)
+
+
+def _reason(error: BaseException | None) -> str | None:
+    if isinstance(error, Refusal):
+        return error.reason
+    return "internal_error" if error else None

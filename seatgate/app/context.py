@@ -11,6 +11,7 @@ from seatgate.web.messages import Reply, Request
 from seatgate.wire.systemone import Json, ParsedRequest
 
 OPEN = "open"  # the scope of a route that needs no key
+ANY_KEY = "any"  # and of one that every valid key may use
 
 Reader = Callable[[Json, Settings], ParsedRequest]
 

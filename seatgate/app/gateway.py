@@ -3,22 +3,20 @@
 import socket
 import ssl
 import threading
+from collections.abc import Callable
 from functools import partial
 
 from seatgate import __version__
 from seatgate.app import handler
-from seatgate.app.reloads import reload_keys
 from seatgate.app.services import Services
 from seatgate.config import Settings, url_of
 from seatgate.errors import SetupError
 from seatgate.observe.log import Log
-from seatgate.relay.server import relay_server
 from seatgate.web.server import Server, listen
 
 FIRST_PROBE_SECONDS = 3.0
-SPARE_CONNECTIONS = (
-    512  # beyond the requests that the seat holds: for idle clients, probes and scrapes
-)
+# Beyond the requests that the gateway holds: for idle clients, probes and scrapes.
+SPARE_CONNECTIONS = 512
 
 
 def load_tls(settings: Settings) -> ssl.SSLContext | None:
@@ -29,8 +27,8 @@ def load_tls(settings: Settings) -> ssl.SSLContext | None:
         context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")  # never prompt
     except OSError as error:
         raise SetupError(
-            f"cannot load the TLS certificate {settings.tls_cert} with its key ({error.strerror}); "
-            "both must be readable PEM files that belong together, the key without a passphrase"
+            f"cannot load the TLS certificate {settings.tls_cert} with its key ({error.strerror})",
+            "both must be readable PEM files that belong together, the key without a passphrase",
         ) from None
     return context
 
@@ -39,18 +37,13 @@ class Gateway:
     def __init__(
         self, settings: Settings, listener: socket.socket | None = None, log_descriptor: int = 2
     ) -> None:
-        """Raises SetupError for whatever would keep it from serving."""
-        self._log = Log(log_descriptor)
-        self.services = services = Services(settings, self._log)
+        """This and `start` raise SetupError for whatever would keep it from serving."""
+        self.services = Services(settings, Log(log_descriptor))
         tls = load_tls(settings)
-        self._relays = [
-            relay_server(token_relay, listen("127.0.0.1", pair.relay_port or 0))
-            for pair, token_relay in services.relays.items()
-        ]
         self.server = Server(
             listener or listen(settings.bind, settings.port),
-            partial(handler.respond, services),
-            partial(handler.refuse, services),
+            partial(handler.respond, self.services),
+            partial(handler.refuse, self.services),
             max_connections=settings.max_requests + SPARE_CONNECTIONS,
             tls=tls,
         )
@@ -64,40 +57,51 @@ class Gateway:
         return url_of(*address[:2], tls=bool(self.server.tls))
 
     def start(self) -> None:
-        self._log.start()
-        for (
-            server
-        ) in self._relays:  # first, because a shim's first health check runs through its relay
-            server.start()
-        self.services.observer.roll_window()
+        services = self.services
+        services.reloader.set_replicas(services.settings.replicas)
+        services.log.start()
+        services.usage.start()  # before any request, since it restores the budgets
+        if services.settings.model_revision:
+            services.pin_watch.start()
+        services.registry.open(FIRST_PROBE_SECONDS)
+        services.dispatcher.start()
+        services.observer.roll_window()
         threading.Thread(target=self._tick, name="tick", daemon=True).start()
-        self.services.registry.start(FIRST_PROBE_SECONDS)
-        self.services.dispatcher.start()
         self.server.start()
-        self.services.log.notify("info", "listening", {"url": self.url, "version": __version__})
+        services.log.notify("info", "listening", {"url": self.url, "version": __version__})
 
-    def reload(self) -> None:
-        reload_keys(self.services, force=True)
+    def reload(self, read_settings: Callable[[], Settings] | None = None) -> None:
+        """Read the keys, the certificate and the replicas again. Each may fail on its own."""
+        services = self.services
+        services.reloader.reload_keys(force=True)
         try:
-            self.server.tls = load_tls(self.services.settings)
+            self.server.use_tls(load_tls(services.settings))
         except SetupError as error:
-            self.services.log.notify("error", "tls_not_reloaded", {"message": str(error)})
+            services.log.notify("error", "tls_not_reloaded", {"message": str(error)})
+        if read_settings:
+            try:
+                services.reloader.reload_settings(read_settings())
+            except SetupError as error:
+                services.reloader.reload_failed(error)
 
     def stop(self) -> None:
+        services = self.services
         self.server.stop_accepting()
-        self.services.log.notify("info", "draining", {"connections": self.server.connections})
-        drained = self.server.drain(self.services.settings.drain_seconds)
-        self.services.dispatcher.abort()
-        self.services.registry.stop()
-        self.server.drain(2.0, idle_grace=0.25)
+        services.log.notify("info", "draining", {"connections": self.server.connections})
+        drained = self.server.drain(services.settings.drain_seconds)
+        services.dispatcher.stop()
+        services.registry.close()
+        self.server.drain(2.0, idle_grace=0.25)  # for the refusals that those two have caused
         self._stopped.set()
-        for server in self._relays:
-            server.stop_accepting()
-            server.drain(1.0, idle_grace=0)
-        self.services.log.notify("info", "stopped", {"drained": drained})
-        self._log.close()
+        services.pin_watch.stop()
+        for replica in services.registry.state.replicas:
+            services.relays.close(replica)
+        services.usage.stop()
+        services.log.notify("info", "stopped", {"drained": drained})
+        services.log.close()
 
     def _tick(self) -> None:
         while not self._stopped.wait(1.0):
             self.services.observer.roll_window()
-            reload_keys(self.services)
+            self.services.reloader.reload_keys()
+            self.services.reloader.close_removed_replicas()

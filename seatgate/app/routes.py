@@ -6,6 +6,7 @@ from urllib.parse import parse_qs
 from seatgate.app.context import OPEN, RequestContext, Route
 from seatgate.app.openapi import describe
 from seatgate.app.pipeline import count_only, decide
+from seatgate.backend.fleet import no_replica
 from seatgate.config import Settings
 from seatgate.errors import Refusal
 from seatgate.observe import metrics, page
@@ -37,17 +38,17 @@ def _live(_: RequestContext) -> Reply:
 
 
 def _models(context: RequestContext) -> Reply:
-    """`data` is the shim's own list; `models` is the same in the form that the official SDK reads."""
-    listing = context.services.registry.ready().report
-    model = context.services.registry.renderer
-    assert listing is not None
-    description = f"{model.model['name']}, revision {model.model['revision']}"
+    """`data` is the shim's own list; `models` is the same as the official SDK reads it."""
+    fleet = context.services.registry.state
+    model = fleet.model
+    if model is None or not fleet.models:
+        raise no_replica()
     entry = {
-        "name": model.served_model,
-        "description": description,
-        "release_date": model.file_date,
+        "name": model.renderer.served_model,
+        "description": f"{model.name}, revision {model.revision}",
+        "release_date": model.renderer.file_date,
     }
-    return json_reply(listing.models | {"models": [entry]})
+    return json_reply(model.shim_models | {"models": [entry]})
 
 
 def _health(context: RequestContext) -> Reply:

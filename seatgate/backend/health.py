@@ -1,12 +1,20 @@
-"""When a replica is in service. Rules only: no socket, no lock, and the time is an argument."""
+"""When a replica is in service. Rules only: no socket, no lock, and the time is an argument.
 
-from collections import Counter
-from dataclasses import dataclass
+Three things take a replica out: its probes fail (`down`), its results are bad (`ejected`), or it
+answers unlike the others (`unlike`). One failed call proves little, since the request may be to
+blame. It makes the replica a suspect, which is avoided until a test call has cleared it.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
 from typing import Any
 
 MISSES_TO_FAIL = 2
-FAILURES_TO_REST = 3
-COOL_DOWN_SECONDS = 10.0
+RECENT_CALLS = 20
+FAULTS_TO_EJECT = 5  # of the recent calls
+COOL_DOWN_SECONDS = 2.0  # doubles with each ejection in a row
+MAX_COOL_DOWN_SECONDS = 30.0
+FORGIVEN_SECONDS = 60.0  # this long in service ends a row of ejections
 
 
 @dataclass(frozen=True)
@@ -16,92 +24,101 @@ class ProbeResult:
     shim_health: dict[str, Any]
     models: dict[str, Any]  # the shim's /v1/models
     context: int | None  # vLLM's max_model_len
-    room: int | None  # the most tokens that the pair reads untrimmed
+    room: int | None  # the most tokens that the replica reads untrimmed
     prompt_settings: str
     sample_ids: tuple[int, ...]
     joiner_id: int | None
-
-    @property
-    def identity(self) -> tuple[str, tuple[int, ...], int | None]:
-        """Equal for replicas that count and answer alike."""
-        return self.prompt_settings, self.sample_ids, self.joiner_id
 
 
 @dataclass
 class Health:
     report: ProbeResult | None = None  # the latest
     down: str | None = "has not been probed yet"
+    ejected: str | None = None
     unlike: str | None = None
-    misses: int = 0
-    failures: int = 0
-    trial_at: float | None = None  # set while the replica rests after failed calls
-    answered: bool = False  # since the last probe
-    tokenizer_in_doubt: bool = (
-        True  # the next probe tokenizes too: a restart may have changed it, or a count failed
-    )
+    test_at: float | None = None  # when a test call is due
+    returns: int = 0  # how often it has entered service
+    last_answer: float = float("-inf")
+    failed_calls: int = 0
+    _misses: int = 0
+    _faults: deque[bool] = field(default_factory=lambda: deque(maxlen=RECENT_CALLS))
+    _cool_down: float = 0.0
+    _ejection_ended: float = float("-inf")
 
     @property
-    def trouble(self) -> str | None:
-        resting = (
-            None
-            if self.trial_at is None
-            else "calls keep failing or timing out; it rests until a trial call succeeds"
-        )
-        return self.down or self.unlike or resting
+    def problem(self) -> str | None:
+        """Why it is out of service."""
+        return self.down or self.ejected or self.unlike
 
-    def probed(self, report: ProbeResult) -> None:
-        self.report, self.down, self.misses, self.answered = report, None, 0, False
-        self.tokenizer_in_doubt = False
+    @property
+    def suspect(self) -> bool:
+        return self.test_at is not None
 
-    def missed(self, why: str) -> None:
-        # A busy server may be slow to answer probes while it answers calls.
-        self.misses = 1 if self.answered else self.misses + 1
-        self.answered, self.tokenizer_in_doubt = False, True
-        if self.down or self.misses >= MISSES_TO_FAIL:
+    def probe_passed(self, report: ProbeResult) -> None:
+        if self.down:
+            self.returns += 1
+        self.report = report
+        self.down = None
+        self._misses = 0
+
+    def probe_failed(self, why: str) -> None:
+        self._misses += 1
+        if self.down or self._misses >= MISSES_TO_FAIL:
             self.down = why
 
-    def unreachable(self, why: str) -> None:
-        self.down, self.tokenizer_in_doubt = why, True
-        self.failures, self.trial_at = (
-            0,
-            None,
-        )  # they were the dead process's, and must not delay its successor
-
-    def call_answered(self) -> None:
-        self.answered, self.failures = True, 0
-
-    def call_failed(self, now: float) -> None:
-        self.failures += not self.down
-        if self.failures >= FAILURES_TO_REST and self.trial_at is None:
-            self.trial_at = now + COOL_DOWN_SECONDS
-
-    def trial_ended(self, succeeded: bool, now: float) -> None:
-        self.trial_at, self.failures = (
-            (None, 0) if succeeded else (now + COOL_DOWN_SECONDS, self.failures)
-        )
-
-
-def agree(healths: list[Health], reference: ProbeResult | None) -> ProbeResult | None:
-    """Mark the replicas that differ from the reference, and return it.
-
-    It stands while any replica, even a dead one, last matched it: a death must not change what the seat answers.
-    Otherwise the majority decides, and the first listed breaks a tie.
-    """
-    reports = [health.report for health in healths if health.report]
-    votes = Counter(report.identity for report in reports)
-    if reference is None or reference.identity not in votes:
-        reference = max(reports, key=lambda report: votes[report.identity], default=None)
-    for health in healths:
-        if not health.report or not reference or health.report.identity == reference.identity:
-            health.unlike = None
-        elif health.report.prompt_settings != reference.prompt_settings:
-            health.unlike = "its shim's prompt settings differ from the other replicas'"
+    def probe_timed_out(self, why: str, last_probe: float, busy: bool) -> None:
+        """A server that is at work may be slow to answer probes. Its calls then judge it."""
+        alive = self.last_answer >= last_probe or (busy and not self.suspect)
+        if alive and not self.down:
+            self._misses = 0
         else:
-            health.unlike = "its tokenizer differs from the other replicas'"
-    return reference
+            self.probe_failed(why)
 
+    def gone(self, why: str) -> None:
+        """One of its processes has ended. Its faults must not delay its successor."""
+        self.down = why
+        self.ejected = None
+        self.test_at = None
+        self._faults.clear()
 
-def cap_in_force(setting: int, healths: list[Health]) -> int:
-    """Replicas that are down count too, so that the cap does not move as they come and go."""
-    reports = [health.report for health in healths if health.report and not health.unlike]
-    return min([setting, *(report.room for report in reports if report.room)])
+    def call_answered(self, now: float) -> None:
+        self.last_answer = now
+        self._faults.append(False)
+
+    def doubt(self, now: float) -> None:
+        if self.test_at is None and not self.down:
+            self.test_at = now
+
+    def blame(self, now: float) -> None:
+        """A call that failed here was answered by another replica, so the fault was this one's."""
+        if self.problem:
+            return
+        self._faults.append(True)
+        if sum(self._faults) >= FAULTS_TO_EJECT:
+            self.eject("calls fail here that another replica answers", now)
+
+    def eject(self, why: str, now: float) -> None:
+        if self.ejected or self.down:
+            return
+        if now - self._ejection_ended > FORGIVEN_SECONDS:
+            self._cool_down = COOL_DOWN_SECONDS
+        else:
+            self._cool_down = min(2 * self._cool_down, MAX_COOL_DOWN_SECONDS)
+        self.ejected = why
+        self.test_at = now + self._cool_down
+        self._faults.clear()
+
+    def test_passed(self, started: float, now: float) -> None:
+        if self.test_at is None or self.test_at > started:  # ejected since the test began
+            return
+        if self.ejected:
+            self.returns += 1
+            self._ejection_ended = now
+        self.ejected = None
+        self.test_at = None
+
+    def test_failed(self, why: str, now: float) -> None:
+        if self.ejected:
+            self.test_at = now + COOL_DOWN_SECONDS
+        else:
+            self.eject(why, now)

@@ -8,16 +8,14 @@ from seatgate.admission.call import Overlong
 from seatgate.admission.count import JOINER
 from seatgate.backend.health import ProbeResult
 from seatgate.backend.replica import Replica
-from seatgate.web.client import Client, TransportError
+from seatgate.web.client import Client, TimedOut, TransportError
 
-PROBE_SECONDS = 1.5
-SAMPLE_SECONDS = 5.0
-SELECTOR_SLACK = 16  # shims that select parts of a record start this far short of the context
+PROBE_SECONDS = 5.0
+# Shims with a selector start to cut 16 tokens short of the context. They count the state and the
+# rest of the prompt apart, which can give a few tokens more than the whole prompt has.
+SELECTOR_MARGIN = 32
 # Two tokenizer patterns are in use for this model. They split Devanagari and Arabic differently.
 SAMPLE = "Seat 42's probe:\n  नमस्ते दुनिया, क्षत्रिय हिन्दी। مَرْحَبًا بِالْعَالَمِ، 你好，世界 e\u0301 <think>!"
-TEST_CALL = json.dumps(
-    {"state": "The seat is up.", "questions": {"q": {"type": "noul", "instructions": "Is it?"}}}
-)
 _PROMPT_SETTINGS = (
     *("layout", "chat_template", "state_compact", "prefill", "max_options"),
     *("temperature_by_type", "noul_floor", "attention_mode", "selector"),
@@ -63,8 +61,16 @@ class Probe:
     @property
     def refused(self) -> bool:
         """Whether nothing listens at one of the two addresses."""
-        errors = [each for each in (self.vllm, self.shim) if isinstance(each, Exception)]
-        return any(isinstance(error.__cause__, ConnectionRefusedError) for error in errors)
+        return any(isinstance(error.__cause__, ConnectionRefusedError) for error in self._errors)
+
+    @property
+    def timed_out(self) -> bool:
+        """Whether slowness is all that went wrong."""
+        return all(isinstance(error, TimedOut) for error in self._errors)
+
+    @property
+    def _errors(self) -> list[Exception]:
+        return [each for each in (self.vllm, self.shim) if isinstance(each, Exception)]
 
 
 def probe(
@@ -90,7 +96,6 @@ def _probe_vllm(replica: Replica, known: ProbeResult | None, seconds: float) -> 
     context = _context_length(_get(replica.vllm, "/v1/models", seconds), replica.model)
     if known:
         return VllmFacts(context, known.sample_ids, known.joiner_id)
-    seconds = max(seconds, SAMPLE_SECONDS)
     joiner_ids = replica.tokenize(JOINER, seconds)
     joiner_id = joiner_ids[0] if len(joiner_ids) == 1 else None
     return VllmFacts(context, tuple(replica.tokenize(SAMPLE, seconds)), joiner_id)
@@ -121,6 +126,9 @@ def _result(vllm: VllmFacts, shim: ShimFacts) -> ProbeResult:
     floor = settings["noul_floor"]
     if isinstance(floor, dict):
         settings["noul_floor"] = floor.get("value")  # where it came from changes no answer
+    images = shim.health.get("images")
+    if isinstance(images, dict):  # `verified` only says whether an image has been seen yet
+        settings["images"] = {name: value for name, value in images.items() if name != "verified"}
     return ProbeResult(
         shim.health,
         shim.models,
@@ -134,10 +142,14 @@ def _result(vllm: VllmFacts, shim: ShimFacts) -> ProbeResult:
 
 def _room(shim_health: dict[str, Any], context: int | None) -> int | None:
     """The most tokens that the replica reads untrimmed."""
-    limits = [_positive(shim_health.get(name)) for name in ("max_state_tokens", "state_cap")]
-    if context:
-        # Without a selector, only the answer's one token must be left free.
-        limits.append(context - (SELECTOR_SLACK if "selector" in shim_health else 1))
+    selector = shim_health.get("selector")
+    limits = [_positive(shim_health.get("state_cap"))]
+    if selector != "v2":  # under that selector the shim still shows this limit, but ignores it
+        limits.append(_positive(shim_health.get("max_state_tokens")))
+    if context and selector:
+        limits.append(context - SELECTOR_MARGIN)
+    elif context:
+        limits.append(context - 1)  # the answer takes one token
     return min(filter(None, limits), default=None)
 
 

@@ -4,10 +4,12 @@ import re
 from typing import Any
 
 from seatgate.admission.call import Overlong, to_json
+from seatgate.backend.engine_info import EngineInfo
 from seatgate.backend.health import Health
+from seatgate.backend.pace import Pace
 from seatgate.config import ReplicaConfig
 from seatgate.errors import Refusal
-from seatgate.web.client import Cancel, Client, Response, TransportError
+from seatgate.web.client import Body, Cancel, Client, Response, TransportError
 
 _CONTEXT_LIMIT = re.compile(rb"maximum context length is (\d+)")
 _SEE_HEALTH = "retry, or see /health"
@@ -25,6 +27,9 @@ class Replica:
         self.shim = Client(config.shim)
         self.vllm = Client(config.vllm)
         self.health = Health()
+        self.pace = Pace()
+        self.engine = EngineInfo()
+        self.busy = False  # whether it has a call in flight
         self._counts = Cancel()
 
     @property
@@ -53,7 +58,7 @@ class Replica:
         self._counts = Cancel()
         under_way.cancel()
 
-    def ask(self, body: bytes, seconds: float, cancel: Cancel | None = None) -> Response:
+    def ask(self, body: Body, seconds: float, cancel: Cancel | None = None) -> Response:
         """The shim's 200. Admission has accepted the body, so any other status is our failure."""
         response = self.shim.request("POST", "/v1/systemone", body, seconds, cancel=cancel)
         if response.status == 200:

@@ -5,12 +5,14 @@ import os
 import resource
 import signal
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from seatgate.app.gateway import Gateway
 from seatgate.cli import systemd
-from seatgate.config import load_settings
+from seatgate.config import Settings, load_settings
 from seatgate.record import internal_error
 
 PULSE_SECONDS = 0.5
@@ -24,9 +26,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     signals = catch_signals()
-    gateway = Gateway(load_settings(os.environ, args.config), systemd.inherited_listener())
+    read_settings = partial(load_settings, os.environ, args.config)
+    gateway = Gateway(read_settings(), systemd.inherited_listener())
     gateway.start()
-    return supervise(gateway, signals)
+    return supervise(gateway, signals, read_settings)
 
 
 def catch_signals() -> SimpleQueue[int]:
@@ -37,25 +40,25 @@ def catch_signals() -> SimpleQueue[int]:
     return signals
 
 
-def supervise(gateway: Gateway, signals: SimpleQueue[int]) -> int:
+def supervise(
+    gateway: Gateway, signals: SimpleQueue[int], read_settings: Callable[[], Settings] | None = None
+) -> int:
     """Serve until SIGTERM or SIGINT, then drain. A second SIGINT ends the process at once."""
 
     def thread_died(failure: threading.ExceptHookArgs) -> None:
-        """Without its probes or its key reloads the gateway would only seem well, so it stops to be restarted."""
+        """Without one of its threads the gateway would only seem well, so it stops."""
         internal_error(failure.exc_value or Exception(), gateway.services.log.notify)
         signals.put(signal.SIGABRT)
 
     threading.excepthook = thread_died
-    with suppress(
-        ValueError, OSError
-    ):  # the usual soft limit of 1,024 files is below our cap on connections
+    with suppress(ValueError, OSError):  # the usual 1,024 files are fewer than our connections
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     systemd.notify("READY=1", _status(gateway))
     while (caught := _next(signals)) in (None, signal.SIGHUP):
         if caught == signal.SIGHUP:
             systemd.notify("RELOADING=1")
-            gateway.reload()
+            gateway.reload(read_settings)
             systemd.notify("READY=1")
         # The status takes the dispatcher's lock, so a deadlock there silences the watchdog.
         systemd.notify("WATCHDOG=1", _status(gateway))
@@ -77,10 +80,11 @@ def _next(signals: SimpleQueue[int]) -> int | None:
 
 
 def _status(gateway: Gateway) -> str:
-    load = gateway.services.dispatcher.snapshot()
-    registry = gateway.services.registry
-    running = sum(replica["calls"] for replica in load["replicas"].values())
+    snapshot = gateway.services.reports.snapshot()
+    replicas = snapshot["replicas"].values()
+    serving = [replica for replica in replicas if replica["healthy"]]
+    running = sum(replica["calls"] for replica in replicas)
     return (
-        f"STATUS={len(registry.state.serving)} of {len(registry.replicas)} replicas in service, "
-        f"{running} calls running, {load['queued']} queued"
+        f"STATUS={len(serving)} of {len(replicas)} replicas in service, "
+        f"{running} calls running, {snapshot['queued']} queued"
     )

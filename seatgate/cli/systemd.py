@@ -1,4 +1,4 @@
-"""The two systemd protocols that a service speaks: sd_listen_fds(3) and sd_notify(3). Both do nothing elsewhere."""
+"""sd_listen_fds(3) and sd_notify(3), the two systemd protocols. Both do nothing elsewhere."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""Mixed load for `demo --traffic`: a steady judge, a caller over its quota, and a batch job that comes in waves."""
+"""Load for `demo --traffic`: a steady judge, a caller over its quota, and a batch in waves."""
 
 import json
 import random
@@ -14,7 +14,10 @@ from seatgate.access.keyfile import Key, digest_of, editing_keys
 from seatgate.web.client import Client, TransportError
 
 WAVE_SECONDS, CYCLE_SECONDS = 20, 45
-_WORDS = "the order invoice refund login error page is late and customer asked about a payment outage today".split()  # noqa: SIM905
+_WORDS = (
+    *("the", "order", "invoice", "refund", "login", "error", "page", "is", "late", "and"),
+    *("customer", "asked", "about", "a", "payment", "outage", "today"),
+)
 _OPTIONS = [
     {"id": "billing", "description": "invoice or refund"},
     {"id": "web", "description": "login or outage"},

@@ -1,4 +1,4 @@
-"""Someone waiting for a reply, and the three things that end a wait: a deadline, a hang-up, the seat's own limit."""
+"""Someone waiting for a reply, and what ends a wait: a deadline, a hang-up or the queue's end."""
 
 import re
 import time
@@ -8,9 +8,8 @@ from queue import Empty, SimpleQueue
 
 from seatgate.errors import Refusal, caller_left, deadline_exceeded
 
-TIMEOUT = re.compile(
-    r"(?=.*[1-9])[0-9]{1,9}(\.[0-9]{1,20})?"
-)  # of X-Request-Timeout: seconds above 0
+# X-Request-Timeout: a number of seconds above 0.
+TIMEOUT = re.compile(r"(?=.*[1-9])[0-9]{1,9}(\.[0-9]{1,20})?")
 POLL_SECONDS = 0.25  # nothing announces a hang-up, so a waiting request looks for one
 
 
@@ -40,11 +39,10 @@ class Caller:
             self.check_deadline()
             now = time.monotonic()
             if now >= self.queue_deadline and queued():
-                raise Refusal(
-                    "queue_timeout",
-                    "the seat is too busy to start this request in time; retry later",
-                )
+                cause = "the gateway is too busy to start this request in time"
+                raise Refusal("queue_timeout", cause, "retry later")
+            time_left = max(0.0, self.deadline - now)
             try:
-                self._wakeups.get(timeout=max(0.0, min(POLL_SECONDS, self.deadline - now)))
+                self._wakeups.get(timeout=min(POLL_SECONDS, time_left))
             except Empty:
                 self.check_present()

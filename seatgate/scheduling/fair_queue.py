@@ -1,11 +1,12 @@
 """Start-time fair queueing. No lock, clock or socket: its owner supplies those.
 
-Each key has a line, and a count of the cost that it was served, over its weight. The waiting key with the lowest count
-goes next. A key that returns from idleness starts at the count of the latest dispatch, or of a key that still waits
-with less, so idling earns nothing and costs nothing.
+Each key has a line, and a count of the cost that it was served, over its weight. The waiting key
+with the lowest count goes next. A key that returns from idleness starts at the count of the latest
+dispatch, or of a key that still waits with less, so idling earns nothing and costs nothing.
 """
 
 from collections import deque
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
@@ -21,6 +22,10 @@ class FairQueue(Generic[Item]):
     def __len__(self) -> int:
         return self._length
 
+    def __iter__(self) -> Iterator[Item]:
+        for line in self.lines():
+            yield from line
+
     def push(self, key: str, item: Item, *, first: bool = False) -> None:
         if not self._lines:  # nobody was kept waiting, so nobody owes anything
             self._served.clear()
@@ -28,19 +33,22 @@ class FairQueue(Generic[Item]):
             front = min([self._latest, *(self._served[waiting] for waiting in self._lines)])
             self._served[key] = max(self._served.get(key, 0.0), front)
             self._lines[key] = deque()
-        self._lines[key].insert(0 if first else len(self._lines[key]), item)
+        if first:
+            self._lines[key].appendleft(item)
+        else:
+            self._lines[key].append(item)
         self._length += 1
 
-    def heads(self) -> list[Item]:
-        """The first item of each line, the most deserving first. In a tie the shorter line wins."""
+    def lines(self) -> list[deque[Item]]:
+        """The most deserving first. In a tie the shorter line wins."""
         keys = sorted(self._lines, key=lambda key: (self._served[key], len(self._lines[key])))
-        return [self._lines[key][0] for key in keys]
+        return [self._lines[key] for key in keys]
 
-    def serve(self, key: str, cost_over_weight: float) -> None:
-        """Take the head of a key's line, and count its cost."""
+    def serve(self, key: str, item: Item, cost_over_weight: float) -> None:
+        """Take an item from a key's line, and count its cost."""
         self._latest = max(self._latest, self._served[key])
         self._served[key] += cost_over_weight
-        self.remove(key, self._lines[key][0])
+        self.remove(key, item)
 
     def remove(self, key: str, item: Item) -> None:
         self._lines[key].remove(item)

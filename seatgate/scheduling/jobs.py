@@ -1,34 +1,76 @@
-"""A call in the queue, and the requests that wait for it."""
+"""A call on its way to the model, and the requests that wait for it."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from seatgate.admission.call import Call
+from seatgate.admission.model import Model
+from seatgate.backend.replica import Replica
 from seatgate.errors import Refusal
 from seatgate.scheduling.caller import Caller
-from seatgate.scheduling.schedule import Pin
-from seatgate.web.client import Response
+from seatgate.web.client import Cancel, HeldConnection
+
+Answer = dict[str, Any]  # the shim's verified reply
 
 
 class Payer(Protocol):
-    def hold(self, tokens: int) -> None: ...
-    def release(self, tokens: int) -> None: ...
+    def hold(self, tokens: int) -> None:
+        """Raises a Refusal if the key cannot afford them."""
+
+    def release(self, tokens: int) -> None:
+        """Give back held tokens whose call was never sent."""
+
+
+@dataclass(eq=False)
+class Siblings:
+    """The calls of one request. They prefer one replica, whose cache then holds their state."""
+
+    replica: Replica | None = None
 
 
 @dataclass(eq=False)
 class Job:
+    """One call. It lives apart from its requests, which may share it, leave it and come back."""
+
     call: Call
+    model: Model
     key: str
     weight: float
-    tokens: int
-    state_hash: int
-    pin: Pin
     payer: Payer
+    siblings: Siblings
     submissions: set["Submission"] = field(default_factory=set)
-    waited: bool = False
-    replica: str | None = None
-    started: float | None = None
-    result: Response | Refusal | None = None
+    attempt: "Attempt | None" = None  # None while it waits in the queue
+    attempts: int = 0  # that a shim may have received
+    replica: Replica | None = None  # of the latest attempt
+    started: float | None = None  # of the first attempt
+    paid: bool = False
+    failure: Refusal | None = None  # of the latest attempt that failed
+    # Where it failed, each with how often that replica had entered service by then.
+    failed_on: dict[Replica, int] = field(default_factory=dict)
+    result: Answer | Refusal | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self.call.size.work
+
+    @property
+    def waiting(self) -> bool:
+        return self.attempt is None and self.result is None
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One sending of a job to a replica."""
+
+    job: Job
+    replica: Replica
+    shim_connection: HeldConnection  # to the very process that was identified
+    returns: int  # how often the replica had entered service
+    priority: int
+    started: float
+    load: int  # the tokens in flight on the replica beside it, with its own
+    cancel: Cancel = field(default_factory=Cancel)
+    lost: bool = False  # it was cancelled because the replica would not answer
 
 
 @dataclass(eq=False)
@@ -37,23 +79,22 @@ class Submission:
 
     caller: Caller
     jobs: list[Job]
-    joined: int  # how many of them it did not pay for
+    joined: int  # how many of them were there before it
     submitted: float
     refusal: Refusal | None = None  # of the first job that failed
+    sent_tokens: int = 0  # what it must pay for; known once it has left the dispatcher
+    answered: bool = False
 
-    def replies(self) -> list[dict[str, Any]]:
-        """Wait for every reply, or raise the first refusal."""
-        self.caller.wait(self._settled, lambda: any(job.started is None for job in self.jobs))
+    def replies(self) -> list[Answer]:
+        """Wait for every answer, or raise the first refusal."""
+        self.caller.wait(self._settled, self._queued)
         if self.refusal:
             raise replace(self.refusal)  # a copy, since other threads may raise it too
-        return [job.result.json() for job in self.jobs if isinstance(job.result, Response)]
+        self.answered = True
+        return [job.result for job in self.jobs if isinstance(job.result, dict)]
 
     def _settled(self) -> bool:
-        return self.refusal is not None or all(
-            isinstance(job.result, Response) for job in self.jobs
-        )
+        return self.refusal is not None or all(isinstance(job.result, dict) for job in self.jobs)
 
-    def first_start(self) -> tuple[float, str | None] | None:
-        """When and where its first call started."""
-        starts = [(job.started, job.replica) for job in self.jobs if job.started is not None]
-        return min(starts, key=lambda start: start[0], default=None)
+    def _queued(self) -> bool:
+        return any(job.started is None for job in self.jobs)

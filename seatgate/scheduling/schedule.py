@@ -1,60 +1,39 @@
-"""Which waiting call goes to which replica next. Rules only: no socket, no lock, and the time is an argument."""
+"""Which waiting call goes to which replica next. Rules only: no lock, and time is an argument."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Iterator
 
+from seatgate.backend.fleet import FleetState
+from seatgate.backend.replica import Replica
+from seatgate.config import Settings
+from seatgate.scheduling.capacity import Capacity
 from seatgate.scheduling.fair_queue import FairQueue
+from seatgate.scheduling.jobs import Attempt, Job
+from seatgate.scheduling.load import BusyClock, Load
+from seatgate.scheduling.retries import candidates
 
 REMEMBERED_STATES = 4096
+WORTH_OF_A_WARM_CACHE = 0.25  # how much fuller a replica may be, if it has read the state before
 
 
-@dataclass
-class Pin:
-    """Keeps the calls of one request on one replica, whose prefix cache then holds their state."""
-
-    replica: str | None = None
-
-
-class Work(Protocol):
-    key: str
-    weight: float
-    tokens: int
-    state_hash: int
-    pin: Pin
-
-
-Job = TypeVar("Job", bound=Work)
-
-
-@dataclass
-class Load:
-    calls: int = 0
-    tokens: int = 0
-    peak_calls: int = 0  # since the peaks were last reset
-    _busy_before: float = 0.0
-    _busy_since: float = 0.0
-
-    def add(self, calls: int, tokens: int, now: float) -> None:
-        self._busy_before, self._busy_since = self.busy_seconds(now), now
-        self.calls += calls
-        self.tokens += tokens
-        self.peak_calls = max(self.peak_calls, self.calls)
-
-    def busy_seconds(self, now: float) -> float:
-        """How long, in all, at least one call was in flight."""
-        return self._busy_before + (now - self._busy_since if self.calls else 0.0)
-
-
-class Schedule(Generic[Job]):
-    def __init__(self, replicas: Sequence[str], max_calls: int, max_tokens: int) -> None:
+class Schedule:
+    def __init__(self, settings: Settings) -> None:
         self.queue: FairQueue[Job] = FairQueue()
         self.queued_tokens = 0
-        self.loads = {name: Load() for name in replicas}
-        self.whole = Load()
-        self._max_calls, self._max_tokens = max_calls, max_tokens
-        self._last_reader: OrderedDict[int, str] = OrderedDict()
+        self.loads: dict[Replica, Load] = {}
+        self.busy = BusyClock()
+        self._settings = settings
+        self._last_reader: OrderedDict[int, Replica] = OrderedDict()  # by a state's hash
+
+    def load(self, replica: Replica) -> Load:
+        if replica not in self.loads:
+            self.loads[replica] = Load(Capacity(self._settings, replica))
+        return self.loads[replica]
+
+    def keep_only(self, replicas: tuple[Replica, ...]) -> None:
+        for replica, load in list(self.loads.items()):
+            if replica not in replicas and not load.attempts:
+                del self.loads[replica]
 
     def add(self, job: Job, *, first: bool = False) -> None:
         self.queue.push(job.key, job, first=first)
@@ -64,51 +43,75 @@ class Schedule(Generic[Job]):
         self.queue.remove(job.key, job)
         self.queued_tokens -= job.tokens
 
-    def release(self, job: Job, replica: str, now: float) -> None:
-        for load in self.loads[replica], self.whole:
-            load.add(-1, -job.tokens, now)
-
-    def grants(self, serving: Sequence[str], now: float) -> Iterator[tuple[Job, str]]:
+    def grants(self, fleet: FleetState, now: float) -> Iterator[Attempt]:
         """Start every job that may start."""
-        while self.queue and (grant := self._next(serving)):
-            job, replica = grant
-            self.queue.serve(job.key, job.tokens / job.weight)
-            self.queued_tokens -= job.tokens
-            for load in self.loads[replica], self.whole:
-                load.add(1, job.tokens, now)
-            job.pin.replica = replica
-            if len(self.loads) > 1:
-                self._last_reader[job.state_hash] = replica
-                self._last_reader.move_to_end(job.state_hash)
-                if len(self._last_reader) > REMEMBERED_STATES:
-                    self._last_reader.popitem(last=False)
-            yield grant
+        while self.queue:
+            grant = self._next(fleet)
+            if grant is None:
+                return
+            yield self._start(*grant, fleet, now)
 
-    def _next(self, serving: Sequence[str]) -> tuple[Job, str] | None:
-        available = [name for name in serving if self.loads[name].calls < self._max_calls]
-        for job in self.queue.heads() if available else ():
-            wanted = [
-                name
-                for name in available
-                if job.pin.replica not in serving or job.pin.replica == name
-            ]
-            if fitting := [name for name in wanted if self._fits(job, self.loads[name])]:
-                return job, self._choose(job, fitting)
-            # Nobody overtakes it on a replica that it waits for, or small calls would starve a large one.
-            available = [name for name in available if name not in wanted]
-            if not available:
+    def release(self, attempt: Attempt, now: float, *, answered: bool) -> None:
+        load = self.load(attempt.replica)
+        load.release(attempt, now, answered=answered)
+        self.busy.count(-1, now)
+        attempt.replica.busy = bool(load.attempts)
+        attempt.job.attempt = None
+
+    def _next(self, fleet: FleetState) -> tuple[Job, Replica] | None:
+        open_replicas = set(fleet.models)
+        for job in self.queue:
+            if not open_replicas:
                 break
+            if not job.submissions:  # it only keeps its place for a retry
+                continue
+            wanted = [each for each in candidates(job, fleet) if each in open_replicas]
+            fitting = [each for each in wanted if self.load(each).capacity.fits(job.call, job.key)]
+            if fitting:
+                return job, self._choose(job, fitting)
+            # Nobody overtakes it on a replica that it waits for, or small calls would starve it.
+            open_replicas.difference_update(wanted)
         return None
 
-    def _fits(self, job: Job, load: Load) -> bool:
-        """A call above the whole budget runs alone, not never."""
-        return load.calls == 0 or load.tokens + job.tokens <= self._max_tokens
+    def _choose(self, job: Job, fitting: list[Replica]) -> Replica:
+        if len(fitting) == 1:
+            return fitting[0]
+        if job.siblings.replica in fitting:
+            return job.siblings.replica
+        fullness = {replica: self.load(replica).capacity.fullness for replica in fitting}
+        idlest = min(fitting, key=fullness.__getitem__)
+        warm = self._last_reader.get(hash(job.call.state_json))
+        if warm in fitting and fullness[warm] - fullness[idlest] <= WORTH_OF_A_WARM_CACHE:
+            return warm
+        return idlest
 
-    def _choose(self, job: Job, fitting: list[str]) -> str:
-        def busyness(name: str) -> float:
-            return max(
-                self.loads[name].calls / self._max_calls, self.loads[name].tokens / self._max_tokens
-            )
+    def _start(self, job: Job, replica: Replica, fleet: FleetState, now: float) -> Attempt:
+        self.queue.serve(job.key, job, job.tokens / job.weight)
+        self.queued_tokens -= job.tokens
+        load = self.load(replica)
+        attempt = Attempt(
+            job,
+            replica,
+            fleet.shim_connections[replica],
+            replica.health.returns,
+            load.priority(job),
+            started=now,
+            load=load.tokens + job.tokens,
+        )
+        load.add(attempt, now)
+        self.busy.count(1, now)
+        replica.busy = True
+        job.attempt = attempt
+        job.replica = replica
+        job.siblings.replica = replica
+        if job.started is None:
+            job.started = now
+        if len(fleet.replicas) > 1:
+            self._remember_reader(hash(job.call.state_json), replica)
+        return attempt
 
-        idlest, warm = min(fitting, key=busyness), self._last_reader.get(job.state_hash)
-        return warm if warm in fitting and busyness(warm) - busyness(idlest) <= 0.25 else idlest
+    def _remember_reader(self, state: int, replica: Replica) -> None:
+        self._last_reader[state] = replica
+        self._last_reader.move_to_end(state)
+        if len(self._last_reader) > REMEMBERED_STATES:
+            self._last_reader.popitem(last=False)

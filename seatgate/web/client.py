@@ -25,6 +25,8 @@ CONNECT_SECONDS = 2.0
 IDLE_SECONDS = 3.0  # vLLM closes an idle connection after 5 s
 MAX_IDLE = 512
 MAX_REPLY_BYTES = 128 << 20
+SEPARATE_WRITE_BYTES = 1 << 20
+Body = bytes | list[bytes]  # in parts, a large body need not be copied
 JSON_HEADERS = {"Content-Type": "application/json"}
 _HANG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
 _QUICKACK = getattr(socket, "TCP_QUICKACK", None)
@@ -140,7 +142,7 @@ class Client:
         self,
         method: str,
         path: str,
-        body: bytes | None,
+        body: Body | None,
         seconds: float,
         headers: Mapping[str, str] = JSON_HEADERS,
         cancel: Cancel | None = None,
@@ -161,15 +163,18 @@ class Client:
             raise TransportError("closed the connection without a reply") from None
 
     def _encode(
-        self, method: str, path: str, body: bytes | None, headers: Mapping[str, str]
-    ) -> bytes:
-        """The whole request, to be sent in one write where `HTTPConnection` makes two."""
+        self, method: str, path: str, body: Body | None, headers: Mapping[str, str]
+    ) -> list[bytes]:
+        """The request as the writes to make: usually one, where `HTTPConnection` makes two."""
+        parts = [body] if isinstance(body, bytes) else body or []
+        length = sum(map(len, parts))
         lines = [f"{method} {self._url.path}{path} HTTP/1.1", f"Host: {self._url.netloc}"]
         lines += [f"{name}: {value}" for name, value in headers.items()]
         if body is not None:
-            lines.append(f"Content-Length: {len(body)}")
+            lines.append(f"Content-Length: {length}")
         head = "\r\n".join(lines) + "\r\n\r\n"
-        return head.encode("latin-1") + (body or b"")
+        writes = [head.encode("latin-1"), *parts]
+        return writes if length >= SEPARATE_WRITE_BYTES else [b"".join(writes)]
 
     def _connect(self, seconds: float) -> _Link:
         host = self._url.hostname
@@ -194,7 +199,7 @@ class Client:
             link.sock.close()
 
     def _exchange(
-        self, link: _Link, method: str, message: bytes, seconds: float, cancel: Cancel | None
+        self, link: _Link, method: str, message: list[bytes], seconds: float, cancel: Cancel | None
     ) -> Response:
         reply = http.client.HTTPResponse(cast(socket.socket, link), method=method)
         began = False
@@ -203,7 +208,8 @@ class Client:
             if cancel:
                 cancel._add(link.hang_up)
             link.allow(seconds)
-            link.send(message)
+            for part in message:
+                link.send(part)
             if _QUICKACK:  # early shims leave Nagle on, and would wait 40 ms for our delayed ACK
                 link.sock.setsockopt(socket.IPPROTO_TCP, _QUICKACK, 1)
             reply.begin()
@@ -242,7 +248,7 @@ class HeldConnection:
         """`path` is something cheap to GET. Raises Unreachable."""
         self._link = client._connect(CONNECT_SECONDS)
         self._link.sock.setblocking(False)
-        self._request = client._encode("GET", path, None, {})
+        (self._request,) = client._encode("GET", path, None, {})
         self._answered = True
 
     @property

@@ -1,0 +1,64 @@
+"""Making one attempt: send the call, verify the answer, and name what went wrong."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from enum import Enum
+
+from seatgate.admission.call import Call
+from seatgate.admission.verdict import verify
+from seatgate.backend.registry import Registry
+from seatgate.backend.replica import Replica
+from seatgate.errors import Refusal
+from seatgate.scheduling.jobs import Answer, Attempt
+from seatgate.web.client import Cancel, Cancelled, Response, TimedOut, TransportError, Unreachable
+
+Send = Callable[[Replica, Call, int, Cancel], Response]  # the number is the priority
+
+
+class NoReply(Enum):
+    UNDELIVERED = "no shim received it"
+    GIVEN_UP = "we hung up"
+
+
+class Courier:
+    def __init__(self, registry: Registry, send: Send, seconds: float) -> None:
+        self._registry = registry
+        self._send = send
+        self._seconds = seconds
+
+    def deliver(self, attempt: Attempt) -> Answer | Refusal | NoReply:
+        replica = attempt.replica
+        call = attempt.job.call
+        if attempt.shim_connection.broken:
+            self._gone(attempt, "the shim has stopped")
+            return NoReply.UNDELIVERED
+        try:
+            answer = self._send(replica, call, attempt.priority, attempt.cancel).json()
+            verify(call, answer)
+        except Unreachable as error:
+            self._gone(attempt, f"the shim {error}")
+            return NoReply.UNDELIVERED
+        except Cancelled:
+            return NoReply.GIVEN_UP
+        except TimedOut:
+            cause = f"replica {replica.name} did not answer in {self._seconds:g} s"
+            failure = Refusal("upstream_timeout", cause, "retry, or see /health")
+        except TransportError as error:
+            cause = f"the shim of replica {replica.name} {error}"
+            failure = Refusal("upstream_error", cause, "retry, or see /health")
+        except Refusal as raised:
+            failure = replace(raised)  # without its traceback, which would keep the job alive
+        else:
+            if not attempt.shim_connection.broken:
+                replica.health.call_answered(time.monotonic())
+                return answer
+            # A new shim may have given this answer, from other files than we counted with.
+            self._gone(attempt, "the shim has stopped")
+            failure = Refusal("upstream_error", f"replica {replica.name} restarted", "retry")
+        return NoReply.GIVEN_UP if attempt.cancel.cancelled else failure
+
+    def _gone(self, attempt: Attempt, why: str) -> None:
+        with self._registry.changing(attempt.replica) as health:
+            if health.returns == attempt.returns:  # else this is old news
+                health.gone(why)

@@ -1,0 +1,176 @@
+"""The revision names what the answering replica really runs."""
+
+import json
+import time
+from dataclasses import replace
+
+import pytest
+from rig import ASK, decision, decisions, eventually, questions
+
+from seatgate.backend import monitor, pin
+from seatgate.backend.weights import changed_at
+from shim_stub import default_config
+
+HOTTER = default_config() | {"temperature": 2.0}
+REWORDED = default_config()
+REWORDED["prompt"]["system"] = "Judge the record, with several more words than before."
+
+
+@pytest.fixture(autouse=True)
+def quick_probes(monkeypatch):
+    monkeypatch.setattr(monitor, "PROBE_INTERVAL_SECONDS", 0.05)
+    monkeypatch.setattr(pin, "INTERVAL_SECONDS", 0.05)
+
+
+@pytest.fixture
+def config(tmp_path):
+    """The serve config, in a model folder with weights."""
+    path = tmp_path / "model" / "serve_config.json"
+    path.parent.mkdir()
+    path.write_text(json.dumps(default_config()))
+    write_weights(path, b"1111")
+    return path
+
+
+def write_weights(config, data):
+    header = json.dumps({"w": {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}}).encode()
+    config.with_name("model.safetensors").write_bytes(
+        len(header).to_bytes(8, "little") + header + data
+    )
+
+
+def revision(rig, state="x"):
+    response = rig.post("/decide", {"state": state, **decision()})
+    assert response.ok, response.text
+    return response.json()["model"]["revision"]
+
+
+def revisions(rig):
+    return [replica["revision"] for replica in rig.health()["replicas"]]
+
+
+def restart(rig, half, index=0, **options):
+    """Restart one server, and wait until its replica has been identified anew."""
+    replica = rig.services.registry.state.replicas[index]
+    returns = replica.health.returns
+    getattr(rig, f"restart_{half}")(index, **options)
+    eventually(lambda: replica.health.returns > returns and not replica.health.down)
+
+
+def test_the_same_files_give_the_same_revision_after_any_restart(rigs, config):
+    rig = rigs(serve_config=config)
+    before = revision(rig)
+    restart(rig, "shim")
+    restart(rig, "vllm")
+    assert revision(rig) == revision(rigs(serve_config=config)) == before
+
+
+def test_a_shim_keeps_its_revision_until_it_restarts(rigs, config):
+    rig = rigs(serve_config=config)
+    before = revision(rig)
+    config.write_text(json.dumps(HOTTER))
+    restart(rig, "vllm")
+    assert revision(rig) == before
+    restart(rig, "shim", config=HOTTER)
+    after = revision(rig)
+    assert before != after == rig.logged(1, "model_changed")[0]["revision"]
+    assert [line["model_revision"] for line in rig.logged(3)] == [before, before, after]
+
+
+def test_new_weights_change_the_revision_when_vllm_restarts(rigs, config):
+    rig = rigs(serve_config=config)
+    before = revision(rig)
+    write_weights(config, b"2222")
+    restart(rig, "shim")
+    assert revision(rig) == before
+    restart(rig, "vllm")
+    assert before != revision(rig) == revision(rigs(serve_config=config))
+
+
+def test_weights_that_changed_after_vllm_started_are_not_taken_for_the_running_ones(rigs, config):
+    rig = rigs(serve_config=config)
+    running = rig.start_replica()  # before the gateway knows of it
+    started = time.time()
+    eventually(lambda: write_weights(config, b"2222") or changed_at(config.parent) > started)
+    rig.gateway.reload(lambda: replace(rig.settings, replicas=(running,)))
+    assert rig.logged(1, "weights_unknown")
+    eventually(lambda: rig.healthy() == [True])
+    assert revision(rig) != revision(rigs(serve_config=config))
+
+
+def test_a_shim_that_runs_another_prompt_than_the_files_is_not_used(rigs):
+    rig = rigs(configs=[REWORDED])
+    assert "billed" in rig.health()["error"]
+
+
+def test_an_answer_from_a_shim_that_restarted_unseen_gets_the_new_revision(
+    rigs, config, monkeypatch
+):
+    rig = rigs(serve_config=config)
+    before = revision(rig)
+    monkeypatch.setattr("seatgate.backend.fleet.OUTAGE_SECONDS", 600)
+    monkeypatch.setattr(monitor, "PROBE_INTERVAL_SECONDS", 1.0)
+    config.write_text(json.dumps(HOTTER))
+    rig.restart_shim(config=HOTTER)
+    assert revision(rig) != before
+
+
+def test_a_rolling_upgrade_serves_throughout_with_each_answer_under_its_own_revision(rigs, config):
+    rig = rigs(replicas=2, serve_config=config)
+    old = revision(rig)
+    config.write_text(json.dumps(REWORDED))
+    restart(rig, "shim", 0, config=REWORDED)
+    new = revisions(rig)[0]
+    assert revisions(rig) == [new, old] and new != old
+    assert "different revisions" in str(rig.health()["warnings"])
+    answered = {f"record {index}": revision(rig, f"record {index}") for index in range(40)}
+    for shim, its_revision in zip(rig.shims, (new, old), strict=True):
+        states = {body["state"] for _, body in list(shim.seen)} & answered.keys()
+        assert {answered[state] for state in states} == {its_revision}
+    rig.shims[1].stop()
+    assert {revision(rig, str(index)) for index in range(8)} == {new}
+    restart(rig, "shim", 1, config=REWORDED)
+    assert revisions(rig) == [new, new] and rig.health()["warnings"] == []
+
+
+def test_a_request_whose_revision_stops_midway_starts_over_on_the_other(rigs, config):
+    rig = rigs(replicas=2, serve_config=config, max_calls=1)
+    rig.shims[0].stop()
+    eventually(lambda: rig.healthy() == [False, True])
+    rig.shims[1].script(ASK)  # the first call is answered, and the second waits
+    rig.hold(rig.shims[1])
+    future = rig.post_later("/decide/shared", decisions(48))
+    eventually(lambda: len(rig.asked()) == 2)
+    config.write_text(json.dumps(REWORDED))
+    restart(rig, "shim", 0, config=REWORDED)
+    rig.shims[1].stop()
+    results = future.result().json()["results"]
+    assert {result["model"]["revision"] for result in results} == {revisions(rig)[0]}
+    assert len(rig.asked()) == 2 + 3
+
+
+def test_a_pinned_revision_wins_and_changed_files_are_reported(rigs, config):
+    rig = rigs(replicas=2, serve_config=config, model_revision="v1")
+    config.write_text(json.dumps(HOTTER))
+    assert rig.logged(1, "files_changed_under_pin")
+    assert "FRONT_MODEL_REVISION" in str(rig.health()["warnings"])
+    restart(rig, "shim", 0, config=HOTTER)
+    assert rig.healthy() == [False, True]  # two models never serve side by side under one name
+    rig.shims[1].stop()
+    eventually(lambda: rig.healthy() == [True, False])
+    assert revision(rig) == "v1"
+
+
+def test_a_shim_that_restarts_on_broken_files_is_out_until_they_are_mended(rigs, config):
+    rig = rigs(serve_config=config)
+    config.write_text("{")
+    rig.restart_shim()
+    assert rig.logged(1, "renderer_not_reloaded")
+    eventually(lambda: "cannot be read" in rig.health().get("error", ""))
+    config.write_text(json.dumps(default_config()))
+    eventually(lambda: rig.healthy() == [True])
+
+
+def test_a_refusals_log_line_names_the_revision_too(rig):
+    rig.post(ASK, questions(), key=None)
+    assert rig.logged()[0]["model_revision"] == rig.health()["model"]["revision"] is not None
