@@ -29,6 +29,7 @@ _DESCRIPTION = (
 
 
 def main(argv: list[str] | None = None) -> int:
+    _open_standard_streams()
     words = sys.argv[1:] if argv is None else argv
     args = _parser(words).parse_args(words, argparse.Namespace(config=None))
     command = import_module(f"seatgate.cli.{args.command or 'serve'}")
@@ -45,6 +46,17 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return status
+
+
+def _open_standard_streams() -> None:
+    """Put /dev/null in place of any that is closed.
+
+    Otherwise the next socket or file would take its number, and be sent what we print.
+    """
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:  # Python found it closed at the start
+            # A new file takes the lowest free number, which is this one.
+            setattr(sys, name, open(os.devnull, "w" if descriptor else "r"))  # noqa: SIM115
 
 
 def _parser(words: list[str]) -> argparse.ArgumentParser:
