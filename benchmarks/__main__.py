@@ -3,17 +3,28 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.bench import ROOT, Bench
+from benchmarks.bench import OURS, ROOT, Bench, Program
 
 MEASURES = {
+    "engine": "end to end through a shim and a real vLLM (needs --vllm, and the shim's two files)",
     "latency": "what a front adds to a call, with a real /tokenize (needs --vllm)",
-    "seat": "end to end through a shim and a real vLLM (needs --vllm, and the shim's two files)",
-    "throughput": "small requests a second on an instant backend, and what observing them costs",
-    "fairness": "a quiet key's wait and the backend's use under a flood",
-    "footprint": "memory idle and with a full queue, and the time to a first answer from the .pyz",
+    "throughput": "small requests a second on an instant backend, and the CPU time of each",
+    "footprint": "memory idle and with a full queue, and the time to a first answer",
     "wide": "every route and command on small, usual and ten-times input",
+    "fairness": "a quiet key's wait and the backend's use under a flood",
     "soak": "mixed requests amid kills, key reloads, hang-ups and garbage; fails on a wrong reply",
 }
+ENGINE_PARTS = ("usual", "long", "random", "alone", "quiet", "left")
+
+
+def _program(text: str) -> Program:
+    name, _, path = text.partition("=")
+    if not Path(path).is_file() or name in ("", OURS):
+        raise argparse.ArgumentTypeError(
+            f"expected a name and a script, as in old=front.py: {text}"
+        )
+    return Program(name, Path(path).absolute())
+
 
 parser = argparse.ArgumentParser(
     prog="python3 -m benchmarks",
@@ -23,13 +34,14 @@ parser = argparse.ArgumentParser(
 parser.add_argument("measure", choices=MEASURES)
 parser.add_argument(
     "--against",
-    metavar="FRONT",
-    help="another front: a script that reads the FRONT_* variables or, for seat and throughput, "
-    "the URL of a running one whose token is in BENCH_TOKEN",
+    type=_program,
+    action="append",
+    default=[],
+    metavar="NAME=SCRIPT",
+    help="another front to measure side by side: the front.py of another checkout, or any script "
+    "that reads the FRONT_* variables; may be repeated",
 )
-parser.add_argument(
-    "--vllm", metavar="URL", help="a running vLLM that serves the serve config's model"
-)
+parser.add_argument("--vllm", metavar="URL", help="a running vLLM with the serve config's model")
 parser.add_argument(
     "--shim-file", type=Path, default=ROOT / "shim_stub/renderer.py", metavar="FILE"
 )
@@ -40,10 +52,22 @@ parser.add_argument(
     "--rounds", type=int, default=9, metavar="N", help="timings behind each median (default: 9)"
 )
 parser.add_argument(
+    "--part",
+    choices=ENGINE_PARTS,
+    action="append",
+    help="of engine; may be repeated (default: all)",
+)
+parser.add_argument(
+    "--seconds", type=float, default=10, metavar="S", help="of each load in engine (default: 10)"
+)
+parser.add_argument(
+    "--seed", type=int, default=1, metavar="N", help="of engine's random shapes (default: 1)"
+)
+parser.add_argument(
     "--requests", type=int, default=100_000, metavar="N", help="for the soak (default: 100000)"
 )
 args = parser.parse_args()
-if args.measure in ("latency", "seat") and not args.vllm:
+if args.measure in ("latency", "engine") and not args.vllm:
     parser.error(f"{args.measure} needs --vllm URL")
 with tempfile.TemporaryDirectory() as folder, Bench(args, Path(folder)) as bench:
     import_module(f"benchmarks.{args.measure}").run(bench)

@@ -18,8 +18,11 @@ from typing import TypeVar
 from seatgate.web.client import JSON_HEADERS, Client, Response, TransportError
 
 ROOT = Path(__file__).parent.parent
-TOKEN = os.environ.get("BENCH_TOKEN", "bench-token")
+TOKEN = "bench-token"
+OURS = "seatgate"
 SEATGATE = (str(ROOT / "front.py"),)
+START_SECONDS = 120.0
+CALL_SECONDS = 600.0
 Name = TypeVar("Name")
 
 
@@ -36,6 +39,7 @@ def local(port: int) -> str:
 class Service:
     url: str
     process: "subprocess.Popen[bytes] | None" = None
+    log: Path | None = None
 
     def __post_init__(self) -> None:
         self.client = Client(self.url)
@@ -44,7 +48,7 @@ class Service:
         self, path: str, body: bytes | None = None, token: str = TOKEN, **headers: str
     ) -> Response:
         sent = JSON_HEADERS | {"Authorization": f"Bearer {token}"} | headers
-        return self.client.request("POST" if body else "GET", path, body, 600, sent)
+        return self.client.request("POST" if body else "GET", path, body, CALL_SECONDS, sent)
 
     def timed(
         self, path: str, body: bytes | None = None, token: str = TOKEN, **headers: str
@@ -54,107 +58,131 @@ class Service:
         response = self.call(path, body, token, **headers)
         elapsed = time.perf_counter() - started
         if response.status != 200:
-            raise SystemExit(
-                f"{self.url}{path} answered {response.status}: {response.body[:300]!r}"
-            )
+            detail = response.body[:300].decode(errors="replace")
+            raise SystemExit(f"{self.url}{path} answered {response.status}: {detail}")
         return elapsed * 1000
 
     def ready(self) -> "Service":
-        for _ in range(12_000):
+        deadline = time.monotonic() + START_SECONDS
+        while time.monotonic() < deadline:
             with suppress(TransportError):
                 if self.call("/health").status == 200:
                     return self
             if self.process and self.process.poll() is not None:
                 break
             time.sleep(0.005)
-        raise SystemExit(
-            f"{self.process.args if self.process else self.url!r} did not become healthy"
-        )
+        output = self.log.read_text(errors="replace")[-2000:] if self.log else ""
+        raise SystemExit(f"{self.url} did not become healthy\n{output}")
 
     def status(self, field: str) -> int:
         """A figure of /proc/PID/status, such as VmRSS (in KiB) or Threads."""
-        assert self.process
-        found = re.search(
-            rf"{field}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text()
-        )
+        found = re.search(rf"{field}:\s*(\d+)", self._proc("status"))
         assert found
         return int(found[1])
+
+    def cpu_seconds(self) -> float:
+        """What the process has used so far. Unlike the clock, this ignores its neighbours."""
+        after_name = self._proc("stat").rpartition(")")[2].split()
+        user_ticks, system_ticks = after_name[11:13]
+        return (int(user_ticks) + int(system_ticks)) / os.sysconf("SC_CLK_TCK")
 
     def kill(self) -> None:
         assert self.process
         self.process.kill()
         self.process.wait()
 
+    def _proc(self, name: str) -> str:
+        assert self.process
+        return Path(f"/proc/{self.process.pid}/{name}").read_text()
+
+
+@dataclass(frozen=True)
+class Program:
+    """A front to measure: a script that reads the FRONT_* variables."""
+
+    name: str
+    script: Path
+
+    @property
+    def is_seatgate(self) -> bool:
+        """Then it has a relay and named keys."""
+        return (self.script.parent / "seatgate").is_dir()
+
 
 class Bench(ExitStack):
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
         super().__init__()
-        self.args, self.folder = args, folder
+        self.args = args
+        self.folder = folder
         self.model: str = json.loads(args.serve_config.read_text())["model"]
+        self.programs: list[Program] = [*args.against, Program(OURS, ROOT / "front.py")]
         self.environ = {
             name: value for name, value in os.environ.items() if not name.startswith("FRONT_")
         }
 
     def spawn(self, port: int, words: Sequence[object], **variables: str) -> Service:
-        with (self.folder / f"{port}.log").open("ab") as log:
-            command = [sys.executable, *map(str, words)]
+        """Run Python with these words. It is not yet waited for."""
+        path = self.folder / f"{port}.log"
+        command = [sys.executable, *map(str, words)]
+        with path.open("ab") as log:
             process = subprocess.Popen(
                 command, env=self.environ | variables, cwd=ROOT, stdout=log, stderr=log
             )
-        service = Service(local(port), process)
+        service = Service(local(port), process, path)
         self.callback(service.kill)
         return service
 
-    def front(self, words: Sequence[str] = SEATGATE, /, **settings: object) -> Service:
+    def front(self, words: Sequence[object] = SEATGATE, /, **settings: object) -> Service:
         """Not yet waited for."""
-        if words[0].startswith("http"):
-            return Service(words[0])
         port = free_port()
-        files = {
+        defaults = {
+            "token": TOKEN,
+            "port": port,
             "shim_file": self.args.shim_file.absolute(),
             "serve_config": self.args.serve_config.absolute(),
         }
-        given = {"token": TOKEN, "port": port} | files | settings
-        return self.spawn(
-            port, words, **{f"FRONT_{name.upper()}": str(value) for name, value in given.items()}
-        )
+        given = defaults | settings
+        variables = {f"FRONT_{name.upper()}": str(value) for name, value in given.items()}
+        return self.spawn(port, words, **variables)
 
-    def other(self, **settings: object) -> dict[str, Service]:
-        """The front to compare with, if one was named."""
-        if not (against := self.args.against):
-            return {}
-        return {
-            "other": self.front(
-                [against if "://" in against else os.path.abspath(against)], **settings
-            ).ready()
-        }
-
-    def instant(self, hold_seconds: float = 0, slots: int = 10**6) -> Service:
+    def instant(self, hold_seconds: float = 0, slots: int = 10**6, vllm: str = "") -> Service:
         port = free_port()
-        return self.spawn(
-            port, ["-m", "benchmarks.instant", port, self.model, hold_seconds, slots]
-        ).ready()
+        words = ["-m", "benchmarks.instant", port, hold_seconds, slots]
+        words += [self.args.shim_file.absolute(), self.args.serve_config.absolute(), vllm]
+        return self.spawn(port, words).ready()
 
     def shim(self, vllm: str, port: int | None = None) -> Service:
         """The shim file, or the stub's shim if the file is its renderer. Not yet waited for."""
-        file, port = self.args.shim_file.absolute(), port or free_port()
+        file = self.args.shim_file.absolute()
+        port = port or free_port()
         words = ["-m", "shim_stub", "shim"] if file.parent.name == "shim_stub" else [file]
-        return self.spawn(
-            port,
-            [*words, "--config", self.args.serve_config.absolute(), "--vllm", vllm, "--port", port],
-        )
+        flags = ["--config", self.args.serve_config.absolute(), "--vllm", vllm, "--port", port]
+        return self.spawn(port, [*words, *flags])
 
     def add_key(self, name: str, *options: str) -> str:
-        return self.command(
-            "keys", "add", name, *options, "--scope", "decide", "--scope", "monitor"
-        ).strip()
+        """The token of a new key in `keys.json`."""
+        scopes = "--scope", "decide", "--scope", "monitor"
+        return self.command("keys", "add", name, *options, *scopes).strip()
+
+    def add_key_for(self, program: Program, name: str, *options: str) -> str:
+        """The same in `key_file(program)`, since releases may differ in what they write."""
+        if not program.is_seatgate:
+            return TOKEN
+        words = "keys", "add", name, *options
+        return self._run([program.script, *words], FRONT_KEYS=str(self.key_file(program))).strip()
+
+    def key_file(self, program: Program) -> Path:
+        return self.folder / f"keys-{self.programs.index(program)}.json"
 
     def command(self, *words: object, **variables: str) -> str:
-        environ = self.environ | {"FRONT_KEYS": str(self.folder / "keys.json")} | variables
-        command = [sys.executable, *SEATGATE, *map(str, words)]
-        return subprocess.run(
-            command, env=environ, check=True, capture_output=True, text=True
-        ).stdout
+        keys = {"FRONT_KEYS": str(self.folder / "keys.json")}
+        return self._run([*SEATGATE, *words], **keys | variables)
+
+    def _run(self, words: Sequence[object], **variables: str) -> str:
+        command = [sys.executable, *map(str, words)]
+        environ = self.environ | variables
+        done = subprocess.run(command, env=environ, check=True, capture_output=True, text=True)
+        return done.stdout
 
 
 def side_by_side(rounds: int, contenders: Mapping[Name, Callable[[], float]]) -> dict[Name, float]:
@@ -162,24 +190,23 @@ def side_by_side(rounds: int, contenders: Mapping[Name, Callable[[], float]]) ->
     results: dict[Name, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
     for index in range(rounds + 1):
-        for name in names[index % len(names) :] + names[: index % len(names)]:
+        first = index % len(names)
+        for name in names[first:] + names[:first]:
             results[name].append(contenders[name]())
     return {name: median(values[1:]) for name, values in results.items()}
 
 
-def ratio(top: float | None, bottom: float) -> str | None:
-    return None if top is None else f"{top / bottom:.2f}x"
-
-
 def show(*cells: object) -> None:
     """One row of a Markdown table."""
-    texts = [
-        "-" if cell is None else f"{cell:,.1f}" if isinstance(cell, float) else str(cell)
-        for cell in cells
-    ]
-    print(f"| {' | '.join(texts)} |", flush=True)
+    print(f"| {' | '.join(map(_cell, cells))} |", flush=True)
 
 
 def heading(*cells: str) -> None:
     show(*cells)
     show(*["---"] * len(cells))
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.1f}" if isinstance(value, float) else str(value)

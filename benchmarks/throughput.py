@@ -1,57 +1,49 @@
-"""Small requests (4 questions) a second over 16 connections, on an instant backend."""
+"""Small requests (4 questions) over 16 connections, on an instant backend, with quotas on."""
 
 from functools import partial
 from itertools import cycle
+from statistics import median
 
-from benchmarks.bench import TOKEN, Bench, free_port, heading, ratio, show, side_by_side
+from benchmarks.bench import Bench, Program, free_port, heading, show, side_by_side
 from benchmarks.load import answers_per_second, raw_request
 from benchmarks.workload import encode, prose, questions_body
 
 SECONDS = 2.0
-UNOBSERVED = (
-    "from seatgate.cli.main import main; from seatgate.observe.observer import Observer; "
-    "Observer.publish = lambda *_: None; main([])"
-)
+CONNECTIONS = 16
+BODIES = 40_000  # so many that none comes again while its answer may be remembered
+
+
+class Contender:
+    def __init__(self, bench: Bench, program: Program, backend: str) -> None:
+        self.name = program.name
+        self._token = bench.add_key_for(program, "bench", "--rpm", "10000000", "--tpm", str(10**10))
+        settings = {"keys": bench.key_file(program), "relay_port": free_port()}
+        self._front = bench.front([program.script], shim=backend, vllm=backend, **settings).ready()
+        self._bodies = cycle([encode(questions_body(4, prose(45))) for _ in range(BODIES)])
+        self.cpu_microseconds: list[float] = []
+
+    def answers_per_second(self, keep_alive: bool) -> float:
+        requests = (
+            raw_request("/v1/systemone", body, self._token, keep_alive) for body in self._bodies
+        )
+        before = self._front.cpu_seconds()
+        rate = answers_per_second(self._front.url, requests, CONNECTIONS, SECONDS, keep_alive)
+        if not rate:
+            raise SystemExit(f"{self.name} answered no request with a 200")
+        used = self._front.cpu_seconds() - before
+        self.cpu_microseconds.append(used / (rate * SECONDS) * 1e6)
+        return rate
 
 
 def run(bench: Bench) -> None:
-    url, token = (
-        bench.instant().url,
-        bench.add_key("bench", "--rpm", "10000000", "--tpm", "10000000000"),
-    )
-    settings = {"shim": url, "vllm": url, "keys": bench.folder / "keys.json"}
-    fronts = {
-        "seatgate": bench.front(**settings, relay_port=free_port()).ready(),
-        "unobserved": bench.front(["-c", UNOBSERVED], **settings, relay_port=free_port()).ready(),
-        **bench.other(shim=url, vllm=url),
-    }
-    bodies = [encode(questions_body(4, prose(45))) for _ in range(20_000)]
-    heading(
-        "connections",
-        "other",
-        "seatgate",
-        "seatgate / other",
-        "with no log or figures",
-        "their cost",
-    )
-    for keep in True, False:
-        contenders = {}
-        for name, front in fronts.items():
-            requests = [
-                raw_request("/v1/systemone", body, TOKEN if name == "other" else token, keep)
-                for body in bodies
-            ]
-            contenders[name] = partial(
-                answers_per_second, front.url, cycle(requests), 16, SECONDS, keep
-            )
-        rate = side_by_side(bench.args.rounds, contenders)
-        ours, other = rate["seatgate"], rate.get("other")
-        cost = f"{1 - ours / rate['unobserved']:.1%}"
-        show(
-            "kept alive" if keep else "new each time",
-            other,
-            ours,
-            other and ratio(ours, other),
-            rate["unobserved"],
-            cost,
-        )
+    backend = bench.instant().url
+    contenders = [Contender(bench, program, backend) for program in bench.programs]
+    print("Requests a second; the front's CPU time for each, in microseconds.\n")
+    heading("connections", *(each.name for each in contenders))
+    for label, keep_alive in ("kept alive", True), ("new each time", False):
+        timers = {each: partial(each.answers_per_second, keep_alive) for each in contenders}
+        cells = []
+        for each, rate in side_by_side(bench.args.rounds, timers).items():
+            cells.append(f"{rate:,.0f}; {median(each.cpu_microseconds):,.0f}")
+            each.cpu_microseconds.clear()
+        show(label, *cells)
