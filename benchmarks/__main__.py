@@ -11,7 +11,6 @@ MEASURES = {
     "throughput": "small requests a second on an instant backend, and the CPU time of each",
     "footprint": "memory idle and with a full queue, and the time to a first answer",
     "wide": "every route and command on small, usual and ten-times input",
-    "fairness": "a quiet key's wait and the backend's use under a flood",
     "soak": "mixed requests amid kills, key reloads, hang-ups and garbage; fails on a wrong reply",
 }
 ENGINE_PARTS = ("usual", "long", "random", "alone", "quiet", "left")
