@@ -35,10 +35,7 @@ class Remote:
     ) -> None:
         token = _token(settings, token_file)
         self.url = _address(settings, url)
-        tls = None
-        if self.url.lower().startswith("https:"):
-            tls = _tls_context(settings, url, cacert)
-        self._client = Client(self.url, tls)
+        self._client = open_client(settings, url, cacert)
         self._headers = JSON_HEADERS | {"Authorization": f"Bearer {token}"}
         self._timeout = settings.queue_seconds + settings.upstream_seconds + _SPARE_SECONDS
 
@@ -108,6 +105,13 @@ def _route(body: bytes) -> str:
     except (ValueError, RecursionError):
         request = None
     return route_for(request if isinstance(request, dict) else {})
+
+
+def open_client(settings: Settings, url: str | None = None, cacert: Path | None = None) -> Client:
+    """A bare connection with no token. Without `url`, it goes to the gateway of these settings."""
+    address = _address(settings, url)
+    is_tls = address.lower().startswith("https:")
+    return Client(address, _tls_context(settings, url, cacert) if is_tls else None)
 
 
 def _too_large() -> Response:
