@@ -4,6 +4,7 @@ import pytest
 from rig import ASK, bodies, decisions, eventually, questions, reason
 
 from seatgate.backend import canary, fleet, health, monitor, pace
+from seatgate.scheduling import outliers
 from shim_stub import default_config
 from shim_stub.shim import Shim
 from shim_stub.vllm import Vllm
@@ -38,6 +39,32 @@ def test_health_follows_the_death_and_return_of_either_server(rig, half):
     eventually(lambda: rig.get("/health").ok)
     assert rig.post(ASK, questions()).ok
     assert rig.logged(1, "replica_down")[0]["replica"] == "r0"
+
+
+def test_an_ejected_replica_is_tested_at_once_when_the_other_dies(rigs, monkeypatch):
+    monkeypatch.setattr(health, "COOL_DOWN_SECONDS", 600)
+    rig = rigs(replicas=2)
+    rig.shim.script(ASK, times=2, status=502)  # a call, and the test call that follows
+    assert rig.post(ASK, questions()).ok
+    eventually(lambda: rig.healthy() == [False, True])
+    rig.shims[1].stop()
+    eventually(lambda: rig.healthy() == [True, False])
+
+
+def test_one_call_that_a_working_replica_has_lost_moves(rigs, monkeypatch):
+    rig = rigs(replicas=2)
+    rig.hold(times=1)
+    future = rig.post_later(ASK, questions())
+    eventually(rig.asked)
+    monkeypatch.setattr(outliers, "LOST_FACTOR", 0.0005)
+    assert future.result().ok
+    assert rig.logged()[0]["replica"] == "r1"
+    assert rig.healthy() == [True, True]
+
+
+def test_a_count_that_the_last_replica_drops_is_made_again(rig):
+    rig.vllm.script("/tokenize", status=500)
+    assert rig.post(ASK, questions()).ok
 
 
 def test_a_vllm_that_says_it_is_dead_is_out(rig):

@@ -14,6 +14,7 @@ RECENT_CALLS = 20
 FAULTS_TO_EJECT = 5  # of the recent calls
 COOL_DOWN_SECONDS = 2.0  # doubles with each ejection in a row
 MAX_COOL_DOWN_SECONDS = 30.0
+URGENT_TEST_SECONDS = 0.5
 FORGIVEN_SECONDS = 60.0  # this long in service ends a row of ejections
 
 
@@ -107,6 +108,11 @@ class Health:
         self.ejected = why
         self.test_at = now + self._cool_down
         self._faults.clear()
+
+    def needed(self, now: float) -> None:
+        """No replica is in service, so a long cool-down would only prolong the outage."""
+        if self.test_at is not None:
+            self.test_at = min(self.test_at, now + URGENT_TEST_SECONDS)
 
     def test_passed(self, started: float, now: float) -> None:
         if self.test_at is None or self.test_at > started:  # ejected since the test began

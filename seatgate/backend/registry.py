@@ -141,7 +141,10 @@ class Registry:
                 connections[replica] = connection
         outage_began = None
         if not models:
-            outage_began = self.state.outage_began or time.monotonic()
+            now = time.monotonic()
+            outage_began = self.state.outage_began or now
+            for replica in replicas:
+                replica.health.needed(now)
         self.state = FleetState(
             replicas,
             models,

@@ -8,7 +8,7 @@ from typing import Any
 
 from seatgate.admission.model import Model
 from seatgate.backend import monitor
-from seatgate.backend.fleet import no_replica
+from seatgate.backend.fleet import ModelGone, no_replica
 from seatgate.backend.registry import Registry
 from seatgate.backend.replica import Replica
 from seatgate.config import Settings
@@ -89,4 +89,5 @@ def _refusal(error: TransportError | None) -> Refusal:
     if isinstance(error, TimedOut):
         return Refusal("tokenizer_timeout", "vLLM did not count the tokens in time", "retry later")
     cause = f"admission: vLLM {error}, and nothing passes uncounted"
-    return Refusal("tokenizer_error", cause, "retry, or see /health")
+    # The request starts over, which shows whether this was the start of an outage.
+    return ModelGone("tokenizer_error", cause, "retry, or see /health")

@@ -1,6 +1,7 @@
 """A call on its way to the model, and the requests that wait for it."""
 
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any, Protocol
 
 from seatgate.admission.call import Call
@@ -11,6 +12,11 @@ from seatgate.scheduling.caller import Caller
 from seatgate.web.client import Cancel, HeldConnection
 
 Answer = dict[str, Any]  # the shim's verified reply
+
+
+class NoReply(Enum):
+    UNDELIVERED = "no shim received it"
+    CANCELLED = "its callers had left"
 
 
 class Payer(Protocol):
@@ -53,10 +59,6 @@ class Job:
     def tokens(self) -> int:
         return self.call.size.work
 
-    @property
-    def waiting(self) -> bool:
-        return self.attempt is None and self.result is None
-
 
 @dataclass(eq=False)
 class Attempt:
@@ -70,7 +72,7 @@ class Attempt:
     started: float
     load: int  # the tokens in flight on the replica beside it, with its own
     cancel: Cancel = field(default_factory=Cancel)
-    lost: bool = False  # it was cancelled because the replica would not answer
+    lost: bool = False  # it is to be cancelled, because the replica does not answer
 
 
 @dataclass(eq=False)

@@ -1,18 +1,54 @@
 """Judging replicas by their calls: which are failing, slow or stuck.
 
-The rules are in backend/health.py and backend/pace.py. This applies them, outside the
-dispatcher's lock. The last replica in service is never ejected here; only a test call can do that.
+The functions read the load, under the dispatcher's lock. `Outliers` then changes a replica's
+health, outside that lock. It never ejects the last replica in service; only a test call can.
 """
 
 import time
-from collections.abc import Iterable
 
 from seatgate.backend.fleet import FleetState
 from seatgate.backend.registry import Registry
 from seatgate.backend.replica import Replica
+from seatgate.scheduling.jobs import Attempt, Job
 from seatgate.scheduling.load import Load
 
 LOST_FACTOR = 3  # one call that takes this many times the patience, while others end, is lost
+
+
+def time_answer(attempt: Attempt, load: Load, fleet: FleetState, now: float) -> bool:
+    """Learn the replica's pace from an answered call, and say whether the replica is slow."""
+    pace = attempt.replica.pace
+    peers = [peer.pace for peer in fleet.peers(attempt.replica)]
+    tokens = max(attempt.load, load.tokens)  # calls that came just after it delayed it too
+    pace.learn(tokens, now - attempt.started)
+    return pace.falls_behind(peers, tokens, attempt.started, now)
+
+
+def time_silence(replica: Replica, load: Load, fleet: FleetState, seconds: float) -> bool:
+    """Count `seconds` more without an answer, and say whether the replica is stuck."""
+    if replica.health.problem:
+        load.silent_seconds = 0.0
+    elif load.attempts:
+        load.silent_seconds += seconds
+        if load.silent_seconds > _patience(replica, load, fleet):
+            load.silent_seconds = 0.0
+            return True
+    return False
+
+
+def lost_attempts(replica: Replica, load: Load, fleet: FleetState, now: float) -> list[Attempt]:
+    """The calls that should move to another replica."""
+    if not fleet.peers(replica):
+        return []
+    if replica.health.down or replica.health.ejected:
+        return list(load.attempts)
+    sent_before = now - LOST_FACTOR * _patience(replica, load, fleet)
+    # A call that was slow on one replica may just be long, so it moves only once for that.
+    return [each for each in load.attempts if each.started < sent_before and not each.job.failure]
+
+
+def _patience(replica: Replica, load: Load, fleet: FleetState) -> float:
+    return replica.pace.patience(load.tokens, [peer.pace for peer in fleet.peers(replica)])
 
 
 class Outliers:
@@ -23,8 +59,8 @@ class Outliers:
         with self._registry.changing(replica) as health:
             health.doubt(time.monotonic())
 
-    def answered_elsewhere(self, failed_on: Iterable[tuple[Replica, int]]) -> None:
-        for replica, returns in failed_on:
+    def answered_elsewhere(self, job: Job) -> None:
+        for replica, returns in job.failed_on.items():
             with self._registry.changing(replica) as health:
                 if health.returns == returns and self._registry.state.peers(replica):
                     health.blame(time.monotonic())
@@ -41,7 +77,3 @@ class Outliers:
                 health.eject(why, time.monotonic())
             else:
                 health.doubt(time.monotonic())
-
-
-def patience(replica: Replica, load: Load, fleet: FleetState) -> float:
-    return replica.pace.patience(load.tokens, [peer.pace for peer in fleet.peers(replica)])

@@ -30,6 +30,9 @@ class Schedule:
             self.loads[replica] = Load(Capacity(self._settings, replica))
         return self.loads[replica]
 
+    def attempts(self) -> list[Attempt]:
+        return [attempt for load in self.loads.values() for attempt in load.attempts]
+
     def keep_only(self, replicas: tuple[Replica, ...]) -> None:
         for replica, load in list(self.loads.items()):
             if replica not in replicas and not load.attempts:

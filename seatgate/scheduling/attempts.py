@@ -3,31 +3,25 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from enum import Enum
 
 from seatgate.admission.call import Call
 from seatgate.admission.verdict import verify
 from seatgate.backend.registry import Registry
 from seatgate.backend.replica import Replica
 from seatgate.errors import Refusal
-from seatgate.scheduling.jobs import Answer, Attempt
+from seatgate.scheduling.jobs import Answer, Attempt, NoReply
 from seatgate.web.client import Cancel, Cancelled, Response, TimedOut, TransportError, Unreachable
 
 Send = Callable[[Replica, Call, int, Cancel], Response]  # the number is the priority
 
 
-class NoReply(Enum):
-    UNDELIVERED = "no shim received it"
-    GIVEN_UP = "we hung up"
-
-
-class Courier:
+class AttemptRunner:
     def __init__(self, registry: Registry, send: Send, seconds: float) -> None:
         self._registry = registry
         self._send = send
         self._seconds = seconds
 
-    def deliver(self, attempt: Attempt) -> Answer | Refusal | NoReply:
+    def run(self, attempt: Attempt) -> Answer | Refusal | NoReply:
         replica = attempt.replica
         call = attempt.job.call
         if attempt.shim_connection.broken:
@@ -40,7 +34,7 @@ class Courier:
             self._gone(attempt, f"the shim {error}")
             return NoReply.UNDELIVERED
         except Cancelled:
-            return NoReply.GIVEN_UP
+            return _given_up(attempt)
         except TimedOut:
             cause = f"replica {replica.name} did not answer in {self._seconds:g} s"
             failure = Refusal("upstream_timeout", cause, "retry, or see /health")
@@ -56,9 +50,16 @@ class Courier:
             # A new shim may have given this answer, from other files than we counted with.
             self._gone(attempt, "the shim has stopped")
             failure = Refusal("upstream_error", f"replica {replica.name} restarted", "retry")
-        return NoReply.GIVEN_UP if attempt.cancel.cancelled else failure
+        return _given_up(attempt) if attempt.cancel.cancelled else failure
 
     def _gone(self, attempt: Attempt, why: str) -> None:
         with self._registry.changing(attempt.replica) as health:
             if health.returns == attempt.returns:  # else this is old news
                 health.gone(why)
+
+
+def _given_up(attempt: Attempt) -> Refusal | NoReply:
+    if not attempt.lost:
+        return NoReply.CANCELLED
+    cause = f"replica {attempt.replica.name} stopped answering"
+    return Refusal("upstream_timeout", cause, "retry, or see /health")
