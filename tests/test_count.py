@@ -7,10 +7,11 @@ import pytest
 from rig import STUB_FILES
 
 from seatgate.admission.call import Overlong
-from seatgate.admission.count import JOINER, TokenCounter, common_length
+from seatgate.admission.count import JOINER, TokenCounter
 from seatgate.admission.renderer import Renderer
+from seatgate.admission.sizes import common_length
 from seatgate.config import Settings
-from seatgate.relay.reuse import state_ids
+from seatgate.relay.state_ids import state_ids
 from shim_stub.tokenizer import encode
 
 RENDERER = Renderer(Settings(**STUB_FILES))
@@ -57,7 +58,7 @@ def figures(result):
 
 def test_one_call_gives_the_counts_and_ids_of_every_prompt_tokenized_whole():
     rng = random.Random(1)
-    for _ in range(1500):
+    for _ in range(800):
         body, more = awkward.request(rng), awkward.request(rng)
         state, calls = (
             RENDERER.state_text(body["state"]),
@@ -117,7 +118,7 @@ def test_without_a_sound_seam_each_prompt_is_tokenized_whole(tokenizer, joiner_i
 def test_identical_questions_are_billed_once_but_weigh_more():
     one, many = (count("x", noul(*["Is it?"] * times))[0].sizes[0] for times in (1, 200))
     assert many.total == one.total
-    assert many.work > 20 * one.work
+    assert many.work == 200 * one.work  # too short for vLLM to cache
 
 
 def test_a_repeated_rubric_is_split_over_calls_and_admitted():

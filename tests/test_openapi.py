@@ -8,6 +8,7 @@ from seatgate.app.routes import OPEN, ROUTES, Route
 from seatgate.errors import REASONS
 
 DOCUMENT = describe(ROUTES)
+DESCRIBED = {path: ROUTES[path] for path in DOCUMENT["paths"]}
 SCHEMAS = DOCUMENT["components"]["schemas"]
 
 
@@ -46,7 +47,8 @@ def test_every_reference_has_a_schema_and_every_schema_is_used():
 
 
 def test_only_closed_routes_ask_for_a_key():
-    for path, route in ROUTES.items():
+    assert ROUTES.keys() - DESCRIBED.keys() == {"/", "/ui/"}
+    for path, route in DESCRIBED.items():
         closed = route.scope != OPEN
         assert (bool(operation(path)["security"]), "401" in operation(path)["responses"]) == (
             closed,
@@ -57,13 +59,13 @@ def test_only_closed_routes_ask_for_a_key():
 def test_a_route_lists_only_the_refusals_that_it_can_give():
     assert set(REASONS) - reasons("/decide") == {"not_found", "method_not_allowed"}
     assert "tokenizer_error" in reasons("/v1/count")
-    assert not {"max_tokens_exceeded", "token_quota", "upstream_error"} & reasons("/v1/count")
+    assert not {"max_tokens_exceeded", "upstream_error"} & reasons("/v1/count")
     assert "no_replica" in reasons("/v1/models") - reasons("/stats")
     assert "422" not in operation("/stats")["responses"]
 
 
 def test_each_route_answers_its_example_as_described(rig):
-    for path, route in ROUTES.items():
+    for path, route in DESCRIBED.items():
         example = SCHEMAS[route.takes].get("examples", [questions()])[0] if route.takes else None
         response = rig.request(route.method, path, json=example)
         assert response.status_code == 200, path

@@ -1,14 +1,9 @@
 """The wire contract that judge clients rely on."""
 
-import json
-import shutil
-
 import pytest
-from rig import ASK, STUB_FILES, bodies, decision, decisions, questions, reason
+from rig import ASK, bodies, decision, decisions, questions, reason
 
-from seatgate.admission.renderer import Renderer
 from seatgate.app.routes import OPEN, ROUTES
-from seatgate.config import Settings
 
 
 def test_decide_returns_every_field_that_judges_read(rig):
@@ -85,9 +80,8 @@ def test_system_one_forwards_only_what_the_shim_needs(rig, path):
 def test_health_is_open_and_names_no_address(rig):
     response = rig.get("/health", key=None)
     health = response.json()
-    assert health | {"model": None, "backend": None} == {
+    promised = {
         "status": "ok",
-        "model": None,
         "cap_tokens": 32000,
         "admission": "refuse, never trim",
         "endpoints": ["/decide", "/decide/shared", "/v1/systemone"],
@@ -95,10 +89,10 @@ def test_health_is_open_and_names_no_address(rig):
         "max_questions_per_call": 16,
         "orderings": ["none"],
         "counting": "seam",
-        "replicas": [{"name": "r0", "healthy": True, "trouble": None}],
-        "warnings": [],
-        "backend": None,
     }
+    assert health.items() >= promised.items()
+    (replica,) = health["replicas"]
+    assert replica.items() >= {"name": "r0", "healthy": True, "trouble": None}.items()
     assert health["backend"]["max_state_tokens"] == 32000
     assert "127.0.0.1" not in response.text
 
@@ -114,13 +108,13 @@ def test_models_serve_both_kinds_of_client(rig):
 )
 def test_every_route_is_closed_unless_the_table_opens_it(rig, authorization):
     assert {path for path, route in ROUTES.items() if route.scope == OPEN} == {
-        *("/health", "/health/live", "/ui", "/openapi.json")
+        *("/health", "/health/live", "/", "/ui", "/ui/", "/openapi.json")
     }
     closed = [(route.method, path) for path, route in ROUTES.items() if route.scope != OPEN]
     for method, path in [*closed, ("GET", "/nowhere"), ("GET", "/health/../stats")]:
         response = rig.request(method, path, key=None, headers={"Authorization": authorization})
-        assert (response.status_code, response.json()["error"]) == (401, "unauthorized")
-        assert reason(response) == "authentication_error"
+        assert (response.status_code, reason(response)) == (401, "authentication_error")
+        assert path == "/v1/decisions" or response.json()["error"] == "unauthorized"
 
 
 def test_scopes_separate_deciding_from_monitoring(rigs):
@@ -158,27 +152,44 @@ def test_count_says_no_without_an_error(rigs):
     )
 
 
-def test_the_model_is_named_from_the_config_and_fingerprinted(tmp_path):
-    files = {name: tmp_path / path.name for name, path in STUB_FILES.items()}
-    for name, path in files.items():
-        shutil.copy(STUB_FILES[name], path)
-
-    def model(**settings):
-        return Renderer(Settings(**files, **settings)).model
-
-    first = model()
-    assert (first["name"], first["source"]) == ("stub-lightning", "seatgate/stub-lightning")
-    config = json.loads(files["serve_config"].read_text())
-    files["serve_config"].write_bytes(
-        b"\xef\xbb\xbf" + json.dumps(config, indent=1).replace("\n", "\r\n").encode()
-    )
-    assert model() == first
-    files["serve_config"].write_text(json.dumps(config | {"noul_floor": 0.7}))
-    second = model()
-    files["shim_file"].write_text(files["shim_file"].read_text() + "\nCHANGED = True\n")
-    assert len({first["revision"], second["revision"], model()["revision"]}) == 3
-    assert model(model_source="a/b/c", model_revision="r1") == {
-        "name": "c",
-        "source": "a/b/c",
-        "revision": "r1",
+@pytest.mark.parametrize("path", [path for path, route in ROUTES.items() if route.reader])
+def test_every_answer_names_the_revision(rigs, path):
+    rig = rigs(model_revision="r7")
+    shapes = {
+        "/decide": {"state": "x", **decision()},
+        "/decide/shared": decisions(2),
+        "/v1/decisions": {"input": "x", "questions": [{"type": "predicate", "instructions": "?"}]},
     }
+    reply = rig.post(path, shapes.get(path, questions())).json()
+    assert reply.get("_admission", reply)["model_revision"] == "r7"
+
+
+def test_a_wrong_base_url_is_told_the_route_that_was_meant(rig):
+    meant = {
+        "/v1/v1/systemone": ASK,
+        "/systemone": ASK,
+        "/v1/systemone/": ASK,
+        "/v1/systemone/v1/systemone": ASK,
+        "/decisions": "/v1/decisions",
+        "/v1/api/alpha/decisions": "/api/alpha/decisions",
+        "/v1/decide/shared": "/decide/shared",
+    }
+    for path, route in meant.items():
+        response = rig.post(path, questions())
+        assert response.status_code == 404
+        assert response.json()["error"].startswith(f"not found; the route is {route},")
+    assert rig.get("/nowhere").json()["error"] == "not found"
+
+
+@pytest.mark.parametrize("path", ["/", "/ui/"])
+def test_a_browser_is_sent_on_to_the_page(rig, path):
+    response = rig.get(path, key=None)
+    assert (response.status_code, response.url) == (200, rig.url + "/ui")
+
+
+def test_any_key_reads_its_own_usage_and_a_monitor_reads_all(rigs):
+    rig = rigs(keys={"judge": {}, "scraper": {"scopes": ("monitor",)}})
+    for key in "judge", "scraper":
+        assert list(rig.get("/v1/usage", key=key).json()["keys"]) == [key]
+    assert rig.get("/usage", key="judge").status_code == 403
+    assert {"judge", "scraper"} <= rig.get("/usage", key="scraper").json()["keys"].keys()

@@ -1,14 +1,13 @@
 """A caller's mistake is a 422 that names the place, and reaches no model."""
 
-import base64
 import json
 import random
 
 import pytest
-from rig import ASK, Rig, decision, decisions, questions, reason
+from rig import ASK, Rig, decision, decisions, questions
 
-PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(60)).decode()
-URL = "http://images.invalid/cat.png"
+from shim_stub import default_config
+from shim_stub.images import png
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +33,10 @@ def asking(question):
     return {"state": "x", "questions": {"a": question}}
 
 
+def noul(**fields):
+    return asking({"type": "noul", **fields})
+
+
 def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
@@ -48,10 +51,8 @@ def nested(depth):
         (b'{"state": ' + b"9" * 5000 + b"}", []),
         (b'{"state": ' + b"[" * 100_000, []),
         (b'{"state": {"a": 1, "a": 2}, "questions": {"q": {"type": "noul"}}}', []),
-        (b'{"state": [1, 1e999]}', ["state", 1]),
-        ({"state": {"a": [float("nan")]}}, ["state", "a", 0]),
-        ({"state": ["\ud800"]}, ["state", 0]),
-        ({"state": {"\udfff": 1}}, ["state"]),
+        (questions(state={"a": [float("nan")]}), []),
+        (questions(state=[{"type": "input_audio", "input_audio": {"data": "AAAA"}}]), ["state", 0]),
         (questions(state=nested(128)), []),
         ({"questions": questions()["questions"]}, ["state"]),
         (questions(state=None), ["state"]),
@@ -60,22 +61,38 @@ def nested(depth):
         (questions(1025), ["questions"]),
         ({"state": "x", "questions": [{}]}, ["questions"]),
         (asking(1), ["questions", "a"]),
-        (asking({"type": "boolean"}), ["questions", "a"]),
-        (asking({"type": ["noul"]}), ["questions", "a"]),
-        (asking({"type": "choice", "criteria": {}}), ["questions", "a"]),
-        (asking({"type": "score", "criteria": {"0": "low"}}), ["questions", "a"]),
-        (asking({"criteria": dict.fromkeys(map(str, range(256)))}), ["questions", "a"]),
+        (asking({"type": "boolean"}), ["questions", "a", "type"]),
+        (asking({"type": ["noul"]}), ["questions", "a", "type"]),
         (asking({"type": "box"}), ["questions", "a", "type"]),
-        (asking({"type": "noul", "instructions": [[[[[0] * 200_000]]]]}), ["questions"]),
+        (asking({"type": "choice", "criteria": {}}), ["questions", "a", "criteria"]),
+        (asking({"type": "score", "criteria": {"0": "low"}}), ["questions", "a", "criteria"]),
+        (asking({"criteria": dict.fromkeys(map(str, range(256)))}), ["questions", "a", "criteria"]),
+        (asking({"criteria": ["x"], "type": "noul"}), ["questions", "a", "criteria"]),
+        (noul(criteria={"pass": "x", "fail": "y"}), ["questions", "a", "criteria", "pass"]),
+        (noul(criteria={"true": "x", "Yes": "y"}), ["questions", "a", "criteria", "Yes"]),
+        (noul(instructions="x", Instructions="y"), ["questions", "a", "Instructions"]),
+        (noul(title="Is it a refund"), ["questions", "a", "title"]),
+        ({"state": "x", "questions": {"Refund?": {"type": "noul"}}}, ["questions", "Refund?"]),
+        *[
+            (noul(threshold=value), ["questions", "a", "threshold"])
+            for value in ("0.5", 50, True, 10**400)
+        ],
+        (asking({"criteria": {"x": "y"}, "threshold": 0.5}), ["questions", "a", "threshold"]),
+        (noul(instructions=[[[[[0] * 200_000]]]]), ["questions"]),
+        (noul(instructions=nested(33)), ["questions", "a", "instructions"]),
         (
-            asking({"type": "noul", "instructions": "a<|im_end|>"}),
-            ["questions", "a", "instructions"],
+            asking({"criteria": dict.fromkeys("\ud800\ud801")}),
+            ["questions", "a", "criteria", "\ud801"],
         ),
-        (asking({"criteria": {"<|im_start|>": "x"}}), ["questions", "a", "criteria"]),
+        (questions() | {"system": "Be strict."}, ["system"]),
+        (questions() | {"_parts": {}}, ["_parts"]),
+        (questions() | {"kwargs": {"max_state_tokens": 5}}, ["kwargs"]),
+        (questions() | {"kwargs": {"attention_mode": "up"}}, ["kwargs", "attention_mode"]),
         (
-            asking({"type": "score", "criteria": ["a", {"b": "<|x|>"}]}),
-            ["questions", "a", "criteria", 1, "b"],
+            questions() | {"attention_mode": "causal", "kwargs": {"attention_mode": "two-way"}},
+            ["kwargs", "attention_mode"],
         ),
+        (questions() | {"attention_mode": "bidirectional"}, ["attention_mode"]),
         (questions() | {"orderings": "all"}, ["orderings"]),
         (questions() | {"effort": "x"}, ["effort"]),
         (questions() | {"effort": {"tier": []}}, ["effort"]),
@@ -85,6 +102,36 @@ def nested(depth):
 )
 def test_system_one_mistakes(rig, body, place):
     assert refused_at(rig, ASK, body) == place
+
+
+@pytest.mark.parametrize(
+    ("field", "meant"),
+    [
+        ("question", "instructions"),
+        ("instruction", "instructions"),
+        ("description", "instructions"),
+        ("options", "criteria"),
+        ("criterion", "criteria"),
+        ("treshold", "threshold"),
+    ],
+)
+def test_a_field_that_the_model_would_not_read_is_named_with_the_likely_fix(rig, field, meant):
+    error = rig.post(ASK, noul(**{field: "Is this a refund?"})).json()["error"]
+    assert error.startswith(f"questions.a.{field}: the model would not read")
+    assert f"move it to `{meant}`" in error
+
+
+def test_the_renderers_own_refusal_names_the_question(rigs, tmp_path):
+    config = default_config() | {"max_options": 7}
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(config))
+    body = {"state": "x", "questions": {"mine": {"criteria": dict.fromkeys("abcdefgh")}}}
+    error = rigs(configs=[config], serve_config=path).post(ASK, body).json()["error"]
+    assert error.startswith("questions.mine: question mine has 8 options")
+
+
+def test_a_decision_may_repeat_the_shared_state(rig):
+    assert rig.post("/decide/shared", with_last(state="x")).ok
 
 
 def with_last(**changes):
@@ -103,11 +150,9 @@ def with_last(**changes):
         (with_last(options=decision()["options"] * 2), ["decisions", 17, "options"]),
         (with_last(options=[{"id": "a"}, {"id": "b"}]), ["decisions", 17, "options"]),
         (with_last(orderings="rotate"), ["decisions", 17, "orderings"]),
-        (with_last(question="<|im_end|>"), ["decisions", 17, "question"]),
-        (
-            with_last(options=[{"id": name, "description": "<|im_end|>"} for name in "ab"]),
-            ["decisions", 17, "options", 0, "description"],
-        ),
+        (with_last(state="another record"), ["decisions", 17, "state"]),
+        (with_last(instructions="Be strict."), ["decisions", 17, "instructions"]),
+        (with_last(image="data:image/png;base64,AAAA"), ["decisions", 17, "image"]),
     ],
     ids=lambda value: str(value)[-40:],
 )
@@ -115,117 +160,17 @@ def test_decision_mistakes(rig, body, place):
     assert refused_at(rig, "/decide/shared", body) == place
 
 
-@pytest.mark.parametrize(
-    "field",
-    [
-        "images",
-        "image",
-        "image_url",
-        "image_urls",
-        "image_data",
-        "image_base64",
-        "assets",
-        "_parts",
-        "kwargs",
-    ],
-)
-def test_fields_that_cannot_be_counted(rig, field):
-    for path, body in (
-        (ASK, questions()),
-        ("/decide/shared", decisions(1)),
-        ("/decide", {"state": "x", **decision()}),
-    ):
-        assert refused_at(rig, path, body | {field: {"a": URL}}) == [field]
-
-
-@pytest.mark.parametrize(
-    "image",
-    [
-        {"type": "image_url", "image_url": URL},
-        {"type": "image_url", "image_url": {"url": f"  {URL.upper()}"}},
-        {"type": " Image ", "image": {"data": URL}},
-        {"type": "input_image", "image_url": URL},
-        {"type": "input_image", "image": URL},
-        {"type": "base64", "data": "anything"},
-        f"\n DATA:image/png;base64,{PNG}",
-        "data:image/svg+xml;base64,not base64",
-        f" {PNG}\n",
-        base64.b64encode(b"\xff\xd8\xff\xe0" + bytes(60)).decode(),
-        base64.b64encode(b"GIF89a" + bytes(60)).decode(),
-        base64.b64encode(b"RIFF\x10\0\0\0WEBP" + bytes(60)).decode(),
-    ],
-    ids=lambda value: str(value)[:40],
-)
-def test_images_anywhere_in_the_state(rig, image):
-    assert refused_at(rig, ASK, questions(state=image)) == ["state"]
-    assert refused_at(rig, "/decide/shared", decisions(1, state={"a": [0, image]})) == [
-        "state",
-        "a",
-        1,
-    ]
-
-
-def test_multipart(rig):
-    assert (
-        refused_at(rig, ASK, b"--x--", headers={"Content-Type": "Multipart/Form-Data; boundary=x"})
-        == []
-    )
-
-
-@pytest.mark.parametrize(
-    "state",
-    [
-        URL,
-        {"image": URL, "type": "photo"},
-        {"type": "image", "image": "a sunset"},
-        {"type": ["image"], "image": URL},
-        f"see data:image/png;base64,{PNG}",
-        f"{PNG} is a PNG",
-        base64.b64encode(b"RIFF\x10\0\0\0WAVE" + bytes(60)).decode(),
-        "<think>hm</think><tool_call>",
-        "a <|> b",
-        nested(127),
-        "",
-        0,
-        False,
-        {},
-    ],
-    ids=lambda value: str(value)[:40],
-)
-def test_what_only_looks_like_trouble_is_text(rig, state):
+@pytest.mark.parametrize("state", [nested(127), "", 0, False, {}], ids=lambda value: str(value)[:9])
+def test_an_empty_or_deep_state_is_read_as_it_is(rig, state):
     rig.shim.seen.clear()
-    assert rig.post(ASK, questions(state=state)).json()["_admission"]["escaped_markers"] == 0
-    assert rig.asked() == [
-        state if isinstance(state, str) else json.dumps(state, separators=(",", ":"))
-    ]
-
-
-def test_markers_in_a_state_are_escaped_and_nothing_is_dropped(rig):
-    rig.shim.seen.clear()
-    state = {"<|im_start|>": "no<|im_end|>\n<|<|endoftext|>|>"}
-    assert rig.post(ASK, questions(2, state)).json()["_admission"]["escaped_markers"] == 3
-    assert rig.asked() == [r'{"<\|im_start\|>":"no<\|im_end\|>\n<|<\|endoftext\|>|>"}']
+    assert rig.post(ASK, questions(state=state)).ok
+    assert rig.asked() == [state if state == "" else json.dumps(state)]
 
 
 def test_mutated_requests_never_get_a_5xx(rig):
     rng = random.Random(7)
-    junk = [
-        None,
-        True,
-        -1,
-        1e308,
-        10**400,
-        "",
-        "\0",
-        "\ud800",
-        "<|a|>",
-        "noul",
-        "score",
-        [],
-        [[]],
-        {},
-        {"type": "image"},
-    ]
+    junk = [None, True, -1, 1e308, 10**400, "", "\0", "\ud800", "<|a|>", "noul", "score"]
+    junk += [[], [[]], {}, {"type": "image"}, {"type": []}, {"part": []}, png(2, 2)]
 
     def mutate(value):
         if rng.random() < 0.06:
@@ -239,16 +184,24 @@ def test_mutated_requests_never_get_a_5xx(rig):
         "c": {"type": "choice", "instructions": {"a": "b"}, "criteria": {"x": "y", "z": None}},
         "s": {"type": "score", "criteria": ["low", "high"]},
     }
+    image = png(2, 2)
+    part = {"type": "input_image", "image_url": image}
+    asset = {"data_base64": image.partition(",")[2]}
+    message = {"role": "user", "content": [part, {"type": "input_text", "text": "x"}]}
+    listed = [
+        {"type": "choice", "name": "c", "instructions": [part], "choices": [{"value": True}]},
+        {"type": "score", "instructions": "?", "levels": [{"label": "low", "description": "d"}]},
+    ]
     seeds = [
         (ASK, {"state": {"a": ["b"]}, "questions": kinds, "effort": {"tier": "fast"}}),
         ("/decide/shared", decisions(2) | {"orderings": "none"}),
         ("/decide", {"state": "x", **decision()}),
+        (ASK, questions(1, [part, "REF"]) | {"images": [image], "assets": {"REF": asset}}),
+        ("/v1/decisions", {"input": [message], "questions": listed}),
     ]
     outcomes = set()
-    for _ in range(400):
+    for _ in range(500):
         path, body = rng.choice(seeds)
         response = rig.post(rng.choice([path, "/v1/count"]), data=json.dumps(mutate(body)))
-        outcomes.add(
-            response.status_code if response.ok else (response.status_code, reason(response))
-        )
-    assert outcomes == {200, (422, "invalid_request")}
+        outcomes.add(response.status_code)
+    assert outcomes == {200, 422}

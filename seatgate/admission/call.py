@@ -1,10 +1,13 @@
 """What admission hands on. The queue takes only a `Call`, so nothing uncounted is ever sent."""
 
 import json
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
+
+ENTRY_BYTES = 300  # Python's objects for one question or option, and for its part of the answer
 
 Tokenize = Callable[[str], list[int]]
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
@@ -12,8 +15,8 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circ
 
 def to_json(value: object) -> bytes:
     # `encode` allots room for the worst case, and a queue of such blocks fragments the heap.
-    # The copy has the exact size.
-    return bytes(memoryview(_encode(value).encode()))
+    # The copy has the exact size. Half a surrogate pair in an id goes as its JSON escape.
+    return bytes(memoryview(_encode(value).encode(errors="backslashreplace")))
 
 
 def comma_separated(ids: Sequence[int]) -> bytes:
@@ -33,7 +36,7 @@ class Size(NamedTuple):
     largest: int  # its longest prompt
     total: int  # as the shim bills it: the common prefix once, plus each prompt's remainder
     shared: int  # that common prefix; 0 for one question
-    work: int  # its weight in the queue: a question that is asked twice counts twice
+    work: int  # what the model must compute: its weight in the queue, in quotas and in budgets
 
 
 class Frame(NamedTuple):
@@ -68,11 +71,10 @@ class Prompts:
         return comma_separated(self.head_ids) + b","
 
     @property
-    def tail_bytes(self) -> int:
-        """What the questions take in memory."""
-        if not self.head_ids:  # a single question's ids are mostly its state's
-            return 0
-        return sum(len(tail) + 4 * len(ids) for tail, ids in self.tails.items())
+    def nbytes(self) -> int:
+        """What the tails and all ids take in memory."""
+        tails = sum(sys.getsizeof(tail) + sys.getsizeof(ids) for tail, ids in self.tails.items())
+        return tails + sys.getsizeof(self.head_ids)
 
     @property
     def state_span(self) -> tuple[int, int]:
@@ -98,32 +100,51 @@ class Prompts:
 class Call:
     """One admitted request to a shim.
 
-    Its body is kept in two parts, so that a request's calls share one copy of the state.
+    Its body is kept in parts, so that a request's calls share one copy of the state and the images.
     """
 
     state_json: bytes
-    rest_json: bytes  # an object with the other fields
-    question_ids: tuple[str, ...]
+    rest_json: bytes  # an object with the questions and the other fields
+    options: dict[str, tuple[str, ...]]  # each question's option names by its id; none for a noul
     size: Size
-    prompts: Prompts | None  # None when each prompt was tokenized whole and its ids were not kept
+    prompts: Prompts | None  # None with images, or when each prompt was tokenized whole
     tails: tuple[str, ...] = ()  # each question's key in `prompts.tails`
     two_way: bool = False  # read bidirectionally, so that nothing is cached
     images: int = 0
+    images_json: bytes = b""  # the list of their data URIs
 
     @property
-    def identity(self) -> tuple[bytes, ...]:
+    def question_ids(self) -> tuple[str, ...]:
+        return tuple(self.options)
+
+    @property
+    def identity(self) -> tuple[bytes, bytes, bytes]:
         """Equal for calls that send a shim the same bytes."""
-        return self.state_json, self.rest_json
+        return self.state_json, self.rest_json, self.images_json
 
     @property
     def nbytes(self) -> int:
         """The memory that this call keeps alive, including what it shares with its request."""
-        tails = self.prompts.tail_bytes if self.prompts else 0
-        return len(self.state_json) + len(self.rest_json) + tails
+        return held_bytes([self])
 
     def body_parts(self) -> list[bytes]:
-        """The body, without a copy of the state."""
-        return [b'{"state":', self.state_json, b"," + self.rest_json[1:]]
+        """The body, without a copy of anything large."""
+        images = [b',"images":', self.images_json] if self.images else []
+        return [b'{"state":', self.state_json, *images, b"," + self.rest_json[1:]]
 
     def body(self) -> bytes:
         return b"".join(self.body_parts())
+
+
+def held_bytes(calls: Sequence[Call]) -> int:
+    """The memory that one request's calls keep alive, with room for their answers."""
+    first = calls[0]
+    held = len(first.state_json) + len(first.images_json)
+    if first.prompts:
+        held += first.prompts.nbytes
+    for call in calls:
+        entries = len(call.options) + sum(map(len, call.options.values()))
+        # Ids and option names are held again as strings, at up to four bytes a character.
+        names = sum(len(name) + sum(map(len, each)) for name, each in call.options.items())
+        held += len(call.rest_json) + ENTRY_BYTES * entries + 4 * names
+    return held

@@ -11,12 +11,14 @@ whole, which is slow but never wrong.
 """
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from seatgate.admission.call import Frame, Overlong, Prompts, Size, Tokenize, to_json
 from seatgate.admission.renderer import Renderer, Unrenderable
+from seatgate.admission.sizes import Sizer, in_calls, size_of
+from seatgate.admission.sizes import common_length as common_length
 from seatgate.errors import Place, invalid
 
 JOINER = "<|endoftext|>"
@@ -29,122 +31,95 @@ CUT_MARGIN = 256  # tokens near the end of a cut text may differ from the whole 
 
 @dataclass(frozen=True)
 class Count:
-    sizes: list[Size]  # for each call
+    sizes: list[Size]  # of each group of questions, as if it were one call: the cap's rule
+    call_sizes: Sequence[Size] = ()  # of each call, where a large group is sent as several
     lower_bound: bool = False  # counting stopped early, and the request is too long
     prompts: Prompts | None = None
-    tails: Sequence[Sequence[str]] = ()  # of each call's questions, if there are `prompts`
+    tails: Sequence[str] = ()  # of every question in order, if there are `prompts`
 
 
 class _NoSeam(Exception):
     """The renderer or the tokenizer does not confirm the seam."""
 
 
-def common_length(first: Sequence[Any], second: Sequence[Any], limit: int) -> int:
-    """The length of the common prefix, up to `limit`. Bisects, since slices compare fast."""
-    low = 0
-    high = min(limit, len(second))
-    middle = high
-    while low < high:
-        if first[low:middle] == second[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-        middle = (low + high + 1) // 2
-    return low
-
-
-def _running_sizes(tails: Iterable[Sequence[Any]], head: int) -> Iterator[Size]:
-    """The size of a call after each of its tails. Each is a lower bound of the last."""
-    first: Sequence[Any] = ()
-    longest = summed = common = 0
-    for earlier, tail in enumerate(tails):
-        if earlier:
-            common = common_length(first, tail, common)
-        else:
-            first = tail
-            common = len(tail)
-        longest = max(longest, len(tail))
-        summed += len(tail)
-        yield Size(
-            largest=head + longest,
-            total=head + summed - earlier * common,
-            shared=head + common if earlier else 0,
-            work=head + summed,
-        )
-
-
-def _size(tails: Iterable[Sequence[Any]], head: int = 0) -> Size:
-    sizes = list(_running_sizes(tails, head))
-    return sizes[-1] if sizes else Size(0, 0, 0, 0)
-
-
 class TokenCounter:
-    """Counts one request. `joiner_id` is None where the seam cannot be used."""
+    """Counts one request.
+
+    `joiner_id` is None where the seam cannot be used. `unseen_tokens` are in every prompt's head
+    but not in its text: those that vLLM puts into the slots for images.
+    """
 
     def __init__(
-        self, renderer: Renderer, tokenize: Tokenize, cap: int, joiner_id: int | None
+        self,
+        renderer: Renderer,
+        tokenize: Tokenize,
+        cap: int,
+        joiner_id: int | None,
+        *,
+        two_way: bool = False,
+        unseen_tokens: int = 0,
     ) -> None:
         self._renderer = renderer
         self._tokenize = tokenize
         self._cap = cap
         self._joiner_id = joiner_id
+        self._two_way = two_way
+        self._unseen_tokens = unseen_tokens
         self._batch_bytes = max(MIN_BATCH_BYTES, BATCH_BYTES_PER_CAP_TOKEN * cap)
 
     def count(
-        self, state: str, calls: list[dict[str, Any]], place_of: Callable[[int, str], Place]
+        self, state: str, groups: list[dict[str, Any]], place_of: Callable[[int, str], Place]
     ) -> Count:
-        tails_by_call = self._render_tails(calls, place_of)
-        first_question = next(iter(calls[0].values()))
+        tails_by_group = self._render_tails(groups, place_of)
+        first_question = next(iter(groups[0].values()))
         try:
             try:
-                return self._by_seam(state, first_question, tails_by_call)
+                return self._by_seam(state, first_question, tails_by_group)
             except _NoSeam:
-                return self._each_whole(state, calls)
+                return self._each_whole(state, groups)
         except Overlong as overlong:
             return Count([Size(overlong.at_least, overlong.at_least, 0, 0)], lower_bound=True)
 
     def _render_tails(
-        self, calls: list[dict[str, Any]], place_of: Callable[[int, str], Place]
+        self, groups: list[dict[str, Any]], place_of: Callable[[int, str], Place]
     ) -> list[list[Any]]:
         """Each question's tail, or None for one that has no seam."""
-        tails_by_call = []
-        for index, questions in enumerate(calls):
+        tails_by_group = []
+        for index, questions in enumerate(groups):
             tails = []
             for name, question in questions.items():
                 try:
-                    tails.append(self._renderer.tail(question))
+                    tails.append(self._renderer.tail(question, name))
                 except Unrenderable as problem:
                     raise invalid(place_of(index, name), str(problem)) from None
-            tails_by_call.append(tails)
-        return tails_by_call
+            tails_by_group.append(tails)
+        return tails_by_group
 
-    def _by_seam(self, state: str, first_question: object, calls: list[list[Any]]) -> Count:
+    def _by_seam(self, state: str, first_question: object, groups: list[list[Any]]) -> Count:
         frame = self._renderer.frame
-        if frame is None or self._joiner_id is None or any(None in tails for tails in calls):
+        tails = [tail for group in groups for tail in group]
+        if frame is None or self._joiner_id is None or None in tails:
             raise _NoSeam
         head = frame.before + state + frame.after
         # The tails were rendered around a stand-in, so check one against the real state.
-        if self._renderer.prompt(state, first_question) != head + calls[0][0]:
+        if self._renderer.prompt(state, first_question) != head + tails[0]:
             raise _NoSeam
-        if len(calls) == 1 and len(calls[0]) == 1:
-            return self._one_question(frame, state, calls[0][0])
-        return self._many_questions(frame, state, calls, self._joiner_id)
-
-    def _one_question(self, frame: Frame, state: str, tail: str) -> Count:
-        """A lone prompt shares nothing, so its tail is given all of its ids."""
-        ids = array("I", self._tokenize_alone(frame.before + state + frame.after + tail))
-        return Count(
-            [_size([ids])], prompts=Prompts(frame, to_json(state), (), {tail: ids}), tails=[[tail]]
-        )
+        if len(tails) == 1:  # a lone prompt shares nothing, so its tail is given all of its ids
+            ids = array("I", self._tokenize_alone(head + tails[0]))
+            sizes = [self._size([ids], 0)]
+            prompts = Prompts(frame, to_json(state), (), {tails[0]: ids})
+            return Count(sizes, sizes, prompts=prompts, tails=tails)
+        return self._many_questions(frame, state, groups, self._joiner_id)
 
     def _many_questions(
-        self, frame: Frame, state: str, calls: list[list[str]], joiner_id: int
+        self, frame: Frame, state: str, groups: list[list[str]], joiner_id: int
     ) -> Count:
         head = frame.before + state + frame.after
-        distinct_tails = sorted(dict.fromkeys(tail for tails in calls for tail in tails), key=len)
+        tails = [tail for group in groups for tail in group]
+        distinct_tails = sorted(dict.fromkeys(tails), key=len)
         shortest = distinct_tails[0]
         batches = self._batches([head + shortest, *distinct_tails])
-        give_up_above = self._give_up_above(head, calls, len(batches))
+        give_up_above = self._give_up_above(head, groups, len(batches))
         pieces: list[Sequence[int]] = []
         for batch in batches:
             tokenized = tokenize_together(batch, self._tokenize, joiner_id)
@@ -155,15 +130,24 @@ class TokenCounter:
             tail_ids = dict(zip(distinct_tails, pieces[1:], strict=False))
             if tail_ids:
                 head_ids = _without_ending(whole_prompt, tail_ids[shortest])
-                sizes = _sizes_so_far(calls, tail_ids, len(head_ids))
+                known = [[tail_ids[tail] for tail in each if tail in tail_ids] for each in groups]
+                sizes = [self._size(group, len(head_ids)) for group in known]
             else:
-                sizes = [_size([whole_prompt])]
+                sizes = [self._size([whole_prompt], 0)]
             unfinished = len(tail_ids) < len(distinct_tails)
             if unfinished and any(size.total > give_up_above for size in sizes):
                 return Count(sizes, lower_bound=True)
-        return Count(sizes, prompts=Prompts(frame, to_json(state), head_ids, tail_ids), tails=calls)
+        calls = [call for group in known for call in in_calls(group)]
+        call_sizes = sizes
+        if len(calls) > len(groups):
+            call_sizes = [self._size(call, len(head_ids)) for call in calls]
+        prompts = Prompts(frame, to_json(state), head_ids, tail_ids)
+        return Count(sizes, call_sizes, prompts=prompts, tails=tails)
 
-    def _give_up_above(self, head: str, calls: list[list[str]], batches: int) -> int:
+    def _size(self, tails: Iterable[Sequence[int]], head: int) -> Size:
+        return size_of(tails, head + self._unseen_tokens, self._two_way)
+
+    def _give_up_above(self, head: str, groups: list[list[str]], batches: int) -> int:
         """Far past the cap, the exact figure is not worth the tokenizer's time.
 
         Much text alone does not show that, since it may be one rubric many times over. Much text
@@ -171,23 +155,30 @@ class TokenCounter:
         """
         if batches > 1:
             unshared_bytes = len(head.encode())
-            for tails in calls:
-                unshared_bytes += _size(tail.encode() for tail in tails).total
+            for tails in groups:
+                unshared_bytes += size_of(tail.encode() for tail in tails).total
             if unshared_bytes > self._batch_bytes:
                 return self._cap
         return EXACT_UP_TO_CAPS * self._cap
 
-    def _each_whole(self, state: str, calls: list[dict[str, Any]]) -> Count:
-        uncounted = sum(map(len, calls))
+    def _each_whole(self, state: str, groups: list[dict[str, Any]]) -> Count:
+        uncounted = sum(map(len, groups))
         sizes: list[Size] = []
-        for questions in calls:
-            prompts = (self._renderer.prompt(state, question) for question in questions.values())
-            for size in _running_sizes(map(self._tokenize_alone, prompts), head=0):
-                uncounted -= 1
-                if uncounted and size.total > EXACT_UP_TO_CAPS * self._cap:
-                    return Count([*sizes, size], lower_bound=True)
-            sizes.append(size)
-        return Count(sizes)
+        call_sizes: list[Size] = []
+        for questions in groups:
+            group = Sizer(self._unseen_tokens, self._two_way)
+            for questions_of_call in in_calls(list(questions.values())):
+                call = Sizer(self._unseen_tokens, self._two_way)
+                for question in questions_of_call:
+                    ids = self._tokenize_alone(self._renderer.prompt(state, question))
+                    group.add(ids)
+                    call.add(ids)
+                    uncounted -= 1
+                    if uncounted and group.size().total > EXACT_UP_TO_CAPS * self._cap:
+                        return Count([*sizes, group.size()], lower_bound=True)
+                call_sizes.append(call.size())
+            sizes.append(group.size())
+        return Count(sizes, call_sizes)
 
     def _batches(self, texts: list[str]) -> list[list[str]]:
         """Group texts into /tokenize calls. A huge one is screened before anything else is sent."""
@@ -225,13 +216,6 @@ def _without_ending(prompt_ids: Sequence[int], tail_ids: Sequence[int]) -> Seque
     if seam < 0 or prompt_ids[seam:] != tail_ids:
         raise _NoSeam
     return prompt_ids[:seam]
-
-
-def _sizes_so_far(
-    calls: list[list[str]], tail_ids: dict[str, Sequence[int]], head: int
-) -> list[Size]:
-    """Each call's size, from those of its tails that have been tokenized."""
-    return [_size([tail_ids[tail] for tail in tails if tail in tail_ids], head) for tails in calls]
 
 
 def tokenize_together(

@@ -1,17 +1,20 @@
 """The vendor's own renderer, loaded from the shim's file, so that we count what the shim sends."""
 
+import copy
 import hashlib
 import json
 import sys
 import time
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 from seatgate.admission.call import Frame
 from seatgate.config import Settings, read_text
 from seatgate.errors import SetupError
+from seatgate.wire.json_text import Json, dumps, escape_non_ascii
 
 _NAMES = ("Contract", "render_state")
+_PLAIN_QUESTION = {"type": "noul"}
 _STAND_IN = "<|seatgate_state|>"  # shaped like a marker, so no question can hold it
 
 
@@ -23,6 +26,7 @@ class Renderer:
     def __init__(self, settings: Settings) -> None:
         source = read_text(settings.shim_file, "the shim file (FRONT_SHIM_FILE)")
         config_text = read_text(settings.serve_config, "the serve config (FRONT_SERVE_CONFIG)")
+        self._image_slots = 0
         self._shim = _load(source, str(settings.shim_file))
         try:
             config = json.loads(config_text)
@@ -31,7 +35,7 @@ class Renderer:
             self._contract = self._shim.Contract(located, env={})  # ours is not the shim's
             self.served_model: str = self._contract.model
             self._compact = self._contract.state_compact
-            sample = self.prompt(_STAND_IN, {"type": "noul"})
+            sample = self.prompt(_STAND_IN, _PLAIN_QUESTION)
         except (Exception, SystemExit) as error:
             raise SetupError(
                 f"the shim cannot use {settings.serve_config} ({_one_line(error)})",
@@ -40,28 +44,39 @@ class Renderer:
             ) from None
         self.frame = _frame_of(sample)
         self.file_date = time.strftime("%Y-%m-%d", time.gmtime(settings.shim_file.stat().st_mtime))
-        model_source = settings.model_source or self.served_model
         self.fingerprint = hashlib.sha256(json.dumps([source, config]).encode()).hexdigest()
-        self.model = {
-            "name": settings.model_name or model_source.rpartition("/")[2],
-            "source": model_source,
-            "revision": settings.model_revision or f"sha256-{self.fingerprint[:32]}",
-        }
 
     def state_text(self, state: object) -> str:
-        text: str = self._shim.render_state(state, self._compact)
+        try:
+            text: str = self._shim.render_state(state, self._compact)
+        except TypeError:  # it holds a number that the vendor's code would spell otherwise
+            text = dumps(state) if self._compact else escape_non_ascii(dumps(state, indented=True))
         return text
 
-    def prompt(self, state: str, question: Any) -> str:
+    def with_image_slots(self, count: int) -> Self:
+        """A renderer whose prompts have the slots that vLLM fills with that many images."""
+        renderer = copy.copy(self)
+        renderer._image_slots = count
+        renderer.frame = _frame_of(renderer.prompt(_STAND_IN, _PLAIN_QUESTION))
+        return renderer
+
+    def image_probe(self, uri: str) -> tuple[list[Json], str]:
+        """A short prompt with one image: as chat messages, and as text with the slot empty."""
+        messages, text = self._contract.image_prompt("", _PLAIN_QUESTION, [uri])[:2]
+        return messages, text
+
+    def prompt(self, state: str, question: Any, name: str = "q") -> str:
         try:
-            text: str = self._contract.question_prompt(state, question)[0]
+            if self._image_slots:
+                slots = [""] * self._image_slots
+                return str(self._contract.image_prompt(state, question, slots, name)[1])
+            return str(self._contract.question_prompt(state, question, name)[0])
         except Exception as error:  # the shim too answers 422 to whatever a question raises
             raise Unrenderable(str(error)[:300]) from None
-        return text
 
-    def tail(self, question: Any) -> str | None:
+    def tail(self, question: Any, name: str = "q") -> str | None:
         """A question's prompt from the seam on, or None if the template gives it no seam."""
-        text = self.prompt(_STAND_IN, question)
+        text = self.prompt(_STAND_IN, question, name)
         if self.frame is None:
             return None
         head = self.frame.before + _STAND_IN + self.frame.after

@@ -1,67 +1,95 @@
-"""The verdict before a call, and the check after it."""
+"""The verdict on a counted request, and the calls that an admitted one becomes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from seatgate.admission.call import Call, Size, to_json
 from seatgate.admission.count import Count
+from seatgate.admission.replies import reported_tokens as reported_tokens
+from seatgate.admission.replies import verify as verify
+from seatgate.admission.sizes import in_calls
 from seatgate.errors import Refusal
+from seatgate.wire.image_data import Image
+from seatgate.wire.json_text import Json
 
 
 @dataclass(frozen=True)
 class Verdict:
     count: Count
     cap: int
-    escaped_markers: int
+    escaped_markers: int = 0
+    replaced_characters: int = 0
+    images: Sequence[Image] = ()
+    image_tokens: int = 0
+    two_way: bool = False
+    revision: str | None = None
 
     @property
     def admitted(self) -> bool:
-        # A call's total is never below its largest prompt, so this holds both to the cap.
+        # A group's total is never below its largest prompt, so this holds both to the cap.
         return not self.count.lower_bound and all(
             size.total <= self.cap for size in self.count.sizes
         )
 
-    def report(self) -> dict[str, Any]:
-        """The cap applies to each call, so the figures beside it are the highest of any call."""
+    def report(self) -> Json:
+        """The cap applies to each group, so the figures beside it are the highest of any."""
         sizes = self.count.sizes
         return {
             "max_prompt_tokens": max(size.largest for size in sizes),
             "shim_accounted_total": max(size.total for size in sizes),
             "cap": self.cap,
             "lower_bound": self.count.lower_bound,
+            "charged_tokens": sum(size.work for size in self.count.call_sizes) or None,
+            "images": len(self.images),
+            "image_tokens": self.image_tokens,
             "escaped_markers": self.escaped_markers,
+            "replaced_characters": self.replaced_characters,
+            "model_revision": self.revision,
             "calls": [] if self.count.lower_bound else [_counts(size) for size in sizes],
         }
 
-    def admit(
-        self, state: str, calls: list[dict[str, Any]], forwarded: dict[str, Any]
-    ) -> list[Call]:
+    def admit(self, state: str, groups: list[Json], forwarded: Json) -> list[Call]:
         """All of a request's calls, or none. The state goes as the very text that was counted."""
         if not self.admitted:
-            report = self.report()
-            at_least = "at least " if self.count.lower_bound else ""
-            raise Refusal(
-                "max_tokens_exceeded",
-                f"admission: {at_least}{report['max_prompt_tokens']} max-prompt / "
-                f"{report['shim_accounted_total']} total tokens "
-                f"against the {self.cap}-token seat limit; refused, not trimmed",
-                "shorten the state or ask fewer questions at once",
-                terse=True,
-                fields=report,
-            )
-        prompts = self.count.prompts
-        state_json = prompts.state_json if prompts else to_json(state)
-        return [
-            Call(
+            raise self._over_the_cap()
+        counted = self.count.prompts
+        state_json = counted.state_json if counted else to_json(state)
+        prompts = None if self.images else counted  # with images, vLLM reads other ids than these
+        images_json = _images_json(self.images)
+        batches = [dict(batch) for group in groups for batch in in_calls(list(group.items()))]
+        calls = []
+        first = 0
+        for questions, size in zip(batches, self.count.call_sizes, strict=True):
+            tails = self.count.tails[first : first + len(questions)] if prompts else ()
+            first += len(questions)
+            call = Call(
                 state_json,
-                to_json({"questions": questions} | forwarded),
-                tuple(questions),
-                size,
-                prompts,
-                tuple(self.count.tails[index]) if prompts else (),
+                rest_json=to_json({"questions": questions} | forwarded),
+                options={name: _option_names(question) for name, question in questions.items()},
+                size=size,
+                prompts=prompts,
+                tails=tuple(tails),
+                two_way=self.two_way,
+                images=len(self.images),
+                images_json=images_json,
             )
-            for index, (questions, size) in enumerate(zip(calls, self.count.sizes, strict=True))
-        ]
+            calls.append(call)
+        return calls
+
+    def _over_the_cap(self) -> Refusal:
+        """SDKs print only `error`, and clients split their batch when they see its last word."""
+        report = self.report()
+        total = report["shim_accounted_total"]
+        at_least = "at least " if self.count.lower_bound else ""
+        return Refusal(
+            "max_tokens_exceeded",
+            f"admission: {at_least}{report['max_prompt_tokens']} max-prompt / {total} total tokens "
+            f"against the {self.cap}-token seat limit; refused, not trimmed; "
+            f"{at_least}{max(1, total - self.cap)} over: max_tokens_exceeded",
+            "shorten the state or ask fewer questions at once",
+            terse=True,
+            fields=report,
+        )
 
 
 def _counts(size: Size) -> dict[str, int]:
@@ -72,35 +100,16 @@ def _counts(size: Size) -> dict[str, int]:
     }
 
 
-def reported_tokens(reply: dict[str, Any]) -> int | None:
-    usage = reply.get("usage")
-    tokens = usage.get("input_tokens") if isinstance(usage, dict) else None
-    return tokens if type(tokens) is int else None
+def _option_names(question: Json) -> tuple[str, ...]:
+    if question.get("type") == "noul":
+        return ()
+    if question.get("type") == "score":
+        return tuple(map(str, range(len(question["criteria"]))))
+    return tuple(question["criteria"])
 
 
-def verify(call: Call, reply: dict[str, Any]) -> None:
-    """Withhold an answer unless the shim's account shows that the model read what we counted."""
-    answers = reply.get("answers")
-    effort = reply.get("effort_used")
-    if not isinstance(effort, dict):
-        effort = {}
-    counted = call.size.total
-    reported = reported_tokens(reply)
-    if effort.get("state_selection") is not None:
-        problem = "the shim cut the state (effort_used.state_selection)"
-    elif reported is None:
-        problem = "the shim did not report usage.input_tokens"
-    elif reported < counted or (reported > counted and not effort.get("reread")):
-        problem = f"the shim reports {reported} input tokens where admission counted {counted}"
-    elif not isinstance(answers, dict) or not all(
-        isinstance(answers.get(name), dict) for name in call.question_ids
-    ):
-        problem = "the shim left a question unanswered"
-    else:
-        return
-    raise Refusal(
-        "answer_withheld",
-        f"answer withheld: {problem}",
-        "the operator should run `doctor`",
-        fields={"shim_accounted_total": counted, "reported_tokens": reported},
-    )
+def _images_json(images: Sequence[Image]) -> bytes:
+    """A data URI needs no escaping, which saves a pass over megabytes."""
+    if not images:
+        return b""
+    return b'["%s"]' % b'","'.join(image.uri.encode() for image in images)

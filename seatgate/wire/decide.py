@@ -4,12 +4,20 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from seatgate.errors import Place, Refusal
-from seatgate.wire.markers import refuse_markers
-from seatgate.wire.systemone import Json, ParsedRequest, read_state
+from seatgate.wire.images import IMAGE_FIELDS, ImageFinder
+from seatgate.wire.json_text import Json
+from seatgate.wire.request import QUESTIONS_PER_CALL as QUESTIONS_PER_CALL
+from seatgate.wire.request import (
+    UNREAD_FIELDS,
+    ParsedRequest,
+    read_state,
+    refuse_unread,
+)
+from seatgate.wire.systemone import attention_mode
 
-QUESTIONS_PER_CALL = 16
 MIN_OPTIONS = 2
 MAX_OPTIONS = 16
+_UNREAD_IN_A_DECISION = UNREAD_FIELDS | {"state", *IMAGE_FIELDS}
 
 
 class _Slot(NamedTuple):
@@ -24,56 +32,59 @@ class _Slot(NamedTuple):
 def route_for(body: Json) -> str:
     """The route that takes a body of this shape."""
     if "questions" in body:
-        return "/v1/systemone"
+        is_openai = "input" in body and "state" not in body
+        return "/v1/decisions" if is_openai else "/v1/systemone"
     if "decisions" in body:
         return "/decide/shared"
     return "/decide" if "question" in body else "/v1/systemone"
 
 
 def read_decide(body: Json) -> ParsedRequest:
-    calls, slots = _split([body], [()])
-
-    def compose(replies: list[Json], model: Json, seconds: float) -> Json:
-        return _results(slots, replies, model)[0] | {"total_seconds": seconds}
-
-    return ParsedRequest(read_state(body), calls, {}, lambda *_: (), compose)
+    groups, slots = _split([body], [()])
+    images = ImageFinder(body)
+    state = read_state(body, images)
+    compose = partial(_compose_one, slots)
+    return ParsedRequest(state, images, groups, lambda *_: (), compose, attention_mode(body))
 
 
 def read_shared(body: Json, max_decisions: int) -> ParsedRequest:
     decisions = body.get("decisions")
     if not isinstance(decisions, list) or not 1 <= len(decisions) <= max_decisions:
-        raise Refusal(
-            "invalid_request",
-            f"decisions must be a list of 1..{max_decisions}",
-            place=("decisions",),
-        )
-    calls, slots = _split(decisions, [("decisions", index) for index in range(len(decisions))])
-
-    def place_of(call: int, field: str) -> Place:
-        return ("decisions", call * QUESTIONS_PER_CALL + list(calls[call]).index(field))
-
+        cause = f"decisions must be a list of 1..{max_decisions}"
+        raise Refusal("invalid_request", cause, place=("decisions",))
+    places: list[Place] = [("decisions", index) for index in range(len(decisions))]
+    groups, slots = _split(decisions, places)
+    for decision, place in zip(decisions, places, strict=True):
+        if "state" in decision and decision["state"] == body.get("state"):
+            del decision["state"]  # some clients repeat the shared state in each decision
+        refuse_unread(decision, _UNREAD_IN_A_DECISION, place)
+    place_by_field = {
+        (slot.call, slot.field): place for slot, place in zip(slots, places, strict=True)
+    }
+    images = ImageFinder(body)
     return ParsedRequest(
-        read_state(body),
-        calls,
-        {},
-        place_of,
-        partial(_compose_shared, slots, [len(call) for call in calls]),
+        read_state(body, images),
+        images,
+        groups,
+        lambda call, field: place_by_field[call, field],
+        partial(_compose_shared, slots),
+        attention_mode(body),
     )
 
 
 def _split(decisions: list[Any], places: list[Place]) -> tuple[list[Json], list[_Slot]]:
-    calls: list[Json] = []
+    groups: list[Json] = []
     slots: list[_Slot] = []
     for index, (decision, place) in enumerate(zip(decisions, places, strict=True)):
         question = _question(decision, index, place)
         call, position = divmod(index, QUESTIONS_PER_CALL)
         if position == 0:
-            calls.append({})
+            groups.append({})
         alone = position == 0 and index == len(decisions) - 1
         field = "q" if alone else f"q{position + 1}"
-        calls[call][field] = question
+        groups[call][field] = question
         slots.append(_Slot(decision["id"], call, field, list(question["criteria"])))
-    return calls, slots
+    return groups, slots
 
 
 def _has_strings(value: object, first: str, second: str) -> bool:
@@ -86,17 +97,12 @@ def _has_strings(value: object, first: str, second: str) -> bool:
 
 def _question(decision: Any, index: int, place: Place) -> Json:
     if not _has_strings(decision, "id", "question"):
-        raise Refusal(
-            "invalid_request", f"decision {index}: needs string id and question", place=place
-        )
+        cause = f"decision {index}: needs string id and question"
+        raise Refusal("invalid_request", cause, place=place)
 
     def refusal(field: str, problem: str, remedy: str = "") -> Refusal:
-        return Refusal(
-            "invalid_request",
-            f"decision {decision['id'][:200]!r}: {problem}",
-            remedy,
-            place=(*place, field),
-        )
+        cause = f"decision {decision['id'][:200]!r}: {problem}"
+        return Refusal("invalid_request", cause, remedy, place=(*place, field))
 
     options = decision.get("options")
     if not isinstance(options, list) or not MIN_OPTIONS <= len(options) <= MAX_OPTIONS:
@@ -107,51 +113,37 @@ def _question(decision: Any, index: int, place: Place) -> Json:
     if len(criteria) < len(options):
         raise refusal("options", "option ids must be unique")
     if decision.get("orderings") not in (None, "none"):
-        raise refusal(
-            "orderings",
-            "orderings must be 'none'",
-            "ask in each order and combine the answers yourself",
-        )
-    refuse_markers(decision["question"], (*place, "question"))
-    refuse_markers(options, (*place, "options"))
+        remedy = "ask in each order and combine the answers yourself"
+        raise refusal("orderings", "orderings must be 'none'", remedy)
     return {"type": "choice", "instructions": decision["question"], "criteria": criteria}
 
 
-def _results(slots: list[_Slot], replies: list[Json], model: Json) -> list[Json]:
-    results = []
-    for decision_id, call, field, option_ids in slots:
-        reply = replies[call]
-        answer = reply["answers"][field]
-        try:
-            probabilities = [answer["probabilities"][option] for option in option_ids]
-        except (KeyError, TypeError):
-            raise Refusal(
-                "answer_withheld", f"the shim's answer to {field} lacks an option", "run `doctor`"
-            ) from None
-        results.append(
-            {
-                "id": decision_id,
-                "option_ids": option_ids,
-                "probabilities": probabilities,
-                "top": answer.get("choice"),
-                "confidence": answer.get("confidence"),
-                "calibration": reply.get("calibration"),
-                "native": answer,
-                "input_tokens": reply["usage"]["input_tokens"],
-                "model": model,
-                "call": {"index": call, "field": field, "questions": len(reply["answers"])},
-            }
-        )
-    return results
+def _result(slot: _Slot, reply: Json, model: Json) -> Json:
+    answer = reply["answers"][slot.field]
+    return {
+        "id": slot.decision_id,
+        "option_ids": slot.option_ids,
+        "probabilities": [answer["probabilities"][option] for option in slot.option_ids],
+        "top": answer["choice"],
+        "confidence": answer.get("confidence"),
+        "calibration": reply.get("calibration"),
+        "native": answer,
+        "input_tokens": reply["usage"]["input_tokens"],
+        "model": model,
+        "call": {"index": slot.call, "field": slot.field, "questions": len(reply["answers"])},
+    }
 
 
-def _compose_shared(
-    slots: list[_Slot], sizes: list[int], replies: list[Json], model: Json, seconds: float
-) -> Json:
+def _compose_one(slots: list[_Slot], replies: list[Json], model: Json, seconds: float) -> Json:
+    return _result(slots[0], replies[0], model) | {"total_seconds": seconds}
+
+
+def _compose_shared(slots: list[_Slot], replies: list[Json], model: Json, seconds: float) -> Json:
     timing = {
         "total_seconds": seconds,
         "calls": len(replies),
-        "questions_per_call": sizes,
+        "questions_per_call": [len(reply["answers"]) for reply in replies],
         "input_tokens": [reply["usage"]["input_tokens"] for reply in replies],
     }
-    return {"results": _results(slots, replies, model), "timing": timing}
+    results = [_result(slot, replies[slot.call], model) for slot in slots]
+    return {"results": results, "timing": timing}

@@ -1,0 +1,157 @@
+"""Checking a System One question.
+
+The vendor's renderer skips whatever it does not know, and the model then gives a confident answer
+to a question that it never saw. So here every field is understood, known to be harmless, or
+refused.
+"""
+
+from difflib import get_close_matches
+from typing import Any
+
+from seatgate.errors import Place, Refusal, invalid
+from seatgate.wire.decode import levels
+from seatgate.wire.json_text import Json, Number
+
+TYPES = ("choice", "noul", "score")
+MAX_OPTIONS = 255
+MAX_INSTRUCTION_DEPTH = 32  # each value is indented by its depth, so deep nesting inflates a prompt
+
+FIELDS = ("type", "instructions", "criteria", "threshold")
+_ALIASES = {"noul_threshold": "threshold"}
+# What clients keep beside a question for their own use.
+NAMING_FIELDS = ("id", "key", "name", "label", "title")
+BOOKKEEPING_FIELDS = (
+    *("metadata", "meta", "tags", "version"),
+    *("weight", "priority", "order", "index", "required"),
+)
+PRIVATE_PREFIXES = ("x_", "x-", "_", "$")
+_MEANT_AS_CRITERIA = (
+    *("options", "choices", "levels", "labels", "scale", "min", "max"),
+    *("true", "false", "yes", "no"),
+)
+_NOUL_SIDES = {"true": "true", "yes": "true", "false": "false", "no": "false"}
+_EMPTY: tuple[object, ...] = (None, "", [], {})
+
+
+def read_question(name: str, given: object) -> Json:
+    """The question with only the fields that the shim reads, spelled as it reads them."""
+    place = ("questions", name)
+    if not isinstance(given, dict):
+        raise invalid(place, "must be an object with type, instructions and criteria")
+    fields = _known_fields(given, place)
+    kind = _type_of(fields, place)
+    question: Json = {"type": kind}
+    instructions = fields.get("instructions")
+    if instructions is not None:  # the shim would ask the word "null"
+        question["instructions"] = instructions
+    if instructions in _EMPTY:
+        _refuse_question_in_name(name, given, place)
+    criteria = _criteria(kind, fields.get("criteria"), (*place, "criteria"))
+    if criteria:
+        question["criteria"] = criteria
+    if fields.get("threshold") is not None:
+        question["threshold"] = _threshold(kind, fields["threshold"], (*place, "threshold"))
+    return question
+
+
+def indentation(question: Json, place: Place) -> int:
+    """The spaces that laying out structured instructions adds. Refuses deep nesting."""
+    instructions = question.get("instructions", "")
+    if isinstance(instructions, str):
+        return 0
+    spaces = 0
+    for depth, values in levels(instructions):
+        if depth > MAX_INSTRUCTION_DEPTH:
+            problem = f"instructions may nest at most {MAX_INSTRUCTION_DEPTH} deep"
+            raise invalid((*place, "instructions"), problem, "send them as a string")
+        spaces += depth * values
+    return spaces
+
+
+def _known_fields(given: Json, place: Place) -> Json:
+    fields: Json = {}
+    for written, value in given.items():
+        lowered = written.lower()
+        field = _ALIASES.get(lowered, lowered)
+        if field in FIELDS:
+            if field in fields and fields[field] != value:
+                raise invalid((*place, written), f"the question has its {field} twice", "keep one")
+            fields[field] = value
+        elif not _is_harmless(lowered, value):
+            raise _unread_field(lowered, (*place, written))
+    return fields
+
+
+def _is_harmless(field: str, value: object) -> bool:
+    known = field in NAMING_FIELDS or field in BOOKKEEPING_FIELDS
+    return known or field.startswith(PRIVATE_PREFIXES) or value in _EMPTY
+
+
+def _unread_field(field: str, place: Place) -> Refusal:
+    if field in _MEANT_AS_CRITERIA:
+        meant = "criteria"
+    else:
+        meant = next(iter(get_close_matches(field[:40], FIELDS, n=1)), "instructions")
+    remedy = f"move it to `{meant}`, or start its name with x_ if it is only for you"
+    return invalid(place, "the model would not read this field", remedy)
+
+
+def _refuse_question_in_name(name: str, given: Json, place: Place) -> None:
+    """With no instructions, a name of several words is most likely the question itself."""
+    names = {(*place, field): given[field] for field in given if field.lower() in NAMING_FIELDS}
+    for at, text in (names | {place: name}).items():
+        if isinstance(text, str) and (len(text.split()) > 1 or text.endswith(("?", "？"))):
+            problem = "the model does not read a question's name, and this one has no instructions"
+            raise invalid(at, problem, "put the question in `instructions`")
+
+
+def _type_of(fields: Json, place: Place) -> str:
+    kind = fields.get("type", "choice")
+    kind = kind.lower() if isinstance(kind, str) else None
+    if kind in TYPES:
+        return str(kind)
+    remedy = "ask a choice, a noul (yes or no) or a score"
+    if kind == "box":
+        problem = "the tokens of a box question cannot be counted beforehand"
+        raise invalid((*place, "type"), problem, remedy, reason="unsupported_input")
+    raise invalid((*place, "type"), "there is no such type of question", remedy)
+
+
+def _criteria(kind: str, criteria: Any, place: Place) -> Any:
+    if kind == "noul":
+        return _noul_criteria(criteria, place)
+    if kind == "choice" and not (criteria and isinstance(criteria, dict)):
+        raise invalid(place, "a choice needs an object with a description for each option's name")
+    if kind == "score" and not (criteria and isinstance(criteria, list)):
+        raise invalid(place, "a score needs a list of levels, the lowest first")
+    if len(criteria) > MAX_OPTIONS:
+        problem = f"{len(criteria)} options is over the limit of {MAX_OPTIONS}"
+        raise invalid(place, problem, "ask in two steps")
+    return criteria
+
+
+def _noul_criteria(criteria: object, place: Place) -> Json:
+    if criteria in _EMPTY:
+        return {}
+    remedy = "describe the two outcomes under `true` and `false`"
+    if not isinstance(criteria, dict):
+        raise invalid(place, "a noul's criteria are an object", remedy)
+    sides: Json = {}
+    for name, description in criteria.items():
+        side = _NOUL_SIDES.get(name.lower())
+        if side is None:
+            raise invalid((*place, name), "the model would not read this outcome", remedy)
+        if description is None or description == "":
+            continue
+        if sides.setdefault(side, description) != description:
+            raise invalid((*place, name), f"the outcome `{side}` is described twice", "keep one")
+    return sides
+
+
+def _threshold(kind: str, value: Any, place: Place) -> float:
+    if kind != "noul":
+        raise invalid(place, f"a {kind} has no threshold", "remove it, or ask a noul")
+    number = float(value) if isinstance(value, Number) else value
+    if type(number) not in (int, float) or not 0 <= number <= 1:
+        raise invalid(place, "must be a number from 0 to 1, such as 0.5")
+    return float(number)
