@@ -8,7 +8,8 @@ from seatgate.app.services import Services
 from seatgate.config import Settings
 from seatgate.record import Record
 from seatgate.web.messages import Reply, Request
-from seatgate.wire.systemone import Json, ParsedRequest
+from seatgate.wire.json_text import Json
+from seatgate.wire.request import ParsedRequest
 
 OPEN = "open"  # the scope of a route that needs no key
 ANY_KEY = "any"  # and of one that every valid key may use

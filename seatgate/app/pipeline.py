@@ -16,7 +16,7 @@ from seatgate.record import Record, milliseconds
 from seatgate.scheduling.caller import POLL_SECONDS, TIMEOUT, Caller
 from seatgate.scheduling.jobs import Submission
 from seatgate.web.messages import Reply, json_reply
-from seatgate.wire.systemone import Json
+from seatgate.wire.json_text import Json
 
 MAX_MODELS_TRIED = 3
 

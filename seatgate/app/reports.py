@@ -15,7 +15,7 @@ from seatgate.backend.replica import Replica, without_addresses
 from seatgate.relay.relays import Relays
 from seatgate.scheduling.count_limiter import CountLimiter
 from seatgate.scheduling.dispatcher import Dispatcher
-from seatgate.wire.decide import QUESTIONS_PER_CALL
+from seatgate.wire.request import QUESTIONS_PER_CALL
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from seatgate.admission.call import Overlong, to_json
 from seatgate.admission.renderer import Renderer
-from seatgate.admission.verdict import reported_tokens
+from seatgate.admission.replies import reported_tokens
 from seatgate.backend.replica import Replica
 from seatgate.errors import Refusal
 from seatgate.web.client import TimedOut, TransportError

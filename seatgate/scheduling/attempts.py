@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from seatgate.admission.call import Call
-from seatgate.admission.verdict import verify
+from seatgate.admission.replies import verify
 from seatgate.backend.registry import Registry
 from seatgate.backend.replica import Replica
 from seatgate.errors import Refusal
