@@ -5,6 +5,7 @@ cloudcoil.models.prometheus_operator, the last two being models generated from t
 """
 
 import copy
+import re
 import subprocess
 import sys
 
@@ -16,6 +17,7 @@ import yaml
 from cloudcoil.models.keda.v1alpha1 import ScaledObject
 from cloudcoil.models.prometheus_operator.v1 import PodMonitor
 from rig import PATIENCE, ROOT, clean_environ, eventually, free_port
+from test_pyz import build, copy_sources
 
 from seatgate.config import load_settings
 from shim_stub.shim import Shim
@@ -100,6 +102,23 @@ def test_the_pod_is_wired_through_the_relay_on_loopback():
     assert POD["enableServiceLinks"] is False
 
 
+def test_the_model_runs_as_the_vendor_says_and_no_url_is_fetched():
+    model = CONTAINERS["vllm"]["command"][-1]
+    assert flags("vllm")["--tokenizer"] == f"{model}/tokenizer"
+    assert flags("vllm")["--allowed-media-domains"] == "media.invalid"
+    assert flags("vllm")["--scheduling-policy"] == "priority"
+    assert variables("shim")["LIGHTNING_IMAGE_URLS"] == "off"
+
+
+def test_the_gateways_python_reads_the_sdks_zstd():
+    version = re.match(r"python:(\d+)\.(\d+)", CONTAINERS["gateway"]["image"]).groups()
+    assert tuple(map(int, version)) >= (3, 14)
+
+
+def test_the_program_fits_in_its_config_map(tmp_path):
+    assert build(copy_sources(tmp_path)).stat().st_size <= 1 << 20
+
+
 def test_the_sidecars_and_the_grace_outlast_the_drain():
     assert [each["name"] for each in POD["containers"]] == ["gateway"]
     assert {each["restartPolicy"] for each in POD["initContainers"]} == {"Always"}
@@ -108,7 +127,7 @@ def test_the_sidecars_and_the_grace_outlast_the_drain():
     assert POD["terminationGracePeriodSeconds"] > pause + drain
 
 
-def test_the_manifests_agree_on_names_ports_and_limits():
+def test_the_manifests_agree_on_names_and_ports():
     settings = load_settings(variables("gateway"))
     monitor = KINDS["PodMonitor"]["spec"]
     service = KINDS["Service"]["spec"]
@@ -124,7 +143,6 @@ def test_the_manifests_agree_on_names_ports_and_limits():
     allowed = {port["port"] for rule in policy["ingress"] for port in rule["ports"]}
     assert allowed == set(PORTS.values())
     assert scaling["scaleTargetRef"]["name"] == KINDS["Deployment"]["metadata"]["name"]
-    assert int(scaling["triggers"][0]["metadata"]["threshold"]) == settings.max_calls
     prometheus = yaml.safe_load((ROOT / "configs/prometheus/prometheus.yml").read_text())
     jobs = [each["relabelings"][-1]["replacement"] for each in monitor["podMetricsEndpoints"]]
     assert jobs == [scrape["job_name"] for scrape in prometheus["scrape_configs"]]

@@ -1,4 +1,5 @@
-# One pod is one seat on one GPU. Sidecars start in this order, and stop in reverse after the gateway has drained.
+# One pod holds a gateway and one replica, on one GPU. The sidecars start in the order listed, and
+# stop in reverse after the gateway has finished its requests.
 #
 #   callers -> gateway :8034 -> shim :18191 -> the gateway's relay :18195 -> vLLM :18199 <- vllm-metrics :9400
 #
@@ -36,16 +37,20 @@ spec:
             - --host=127.0.0.1
             - --port=18199
             - --served-model-name=h2oai/h2o-lightning-4b
+            - --tokenizer=/model/tokenizer # the one that the model was trained with
             - --max-model-len=40960
             - --gpu-memory-utilization=0.90
             - '--limit-mm-per-prompt={"image":4,"video":0}'
             - '--mm-processor-kwargs={"max_pixels":1605632}'
             - --allowed-media-domains=media.invalid # no such host, so no URL is fetched
+            - --mm-processor-cache-gb=0 # that cache can fall out of step with the engine and fail images
+            - --scheduling-policy=priority # lets a short call overtake long ones
           env:
             - {name: VLLM_NO_USAGE_STATS, value: "1"}
             - {name: DO_NOT_TRACK, value: "1"}
             - {name: HF_HUB_OFFLINE, value: "1"}
             - {name: VLLM_HOST_IP, value: 127.0.0.1}
+            - {name: VLLM_USE_FLASHINFER_SAMPLER, value: "0"} # decisions use no sampler
           startupProbe:
             exec: &vllm-is-healthy
               command:
@@ -68,6 +73,7 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+          # vLLM's compile cache has no volume: graphs compiled for other flags can change answers.
           volumeMounts:
             - &model {name: model, mountPath: /model, readOnly: true}
             - {name: shm, mountPath: /dev/shm}
@@ -75,7 +81,7 @@ spec:
         # Lets Prometheus read vLLM's /metrics, and nothing else of vLLM's.
         - name: vllm-metrics
           restartPolicy: Always
-          image: &python python:3.13-slim
+          image: &python python:3.14-slim # 3.14 reads the zstd bodies that the official SDK sends
           command:
             - python3
             - -c
@@ -125,6 +131,8 @@ spec:
             - --host=127.0.0.1
             - --port=18191
             - --vllm=http://127.0.0.1:18195
+          env:
+            - {name: LIGHTNING_IMAGE_URLS, value: "off"} # or later shims download images from links
           # Not /health: that needs the relay, and the gateway starts only after this probe has passed.
           startupProbe:
             exec: &shim-is-listening
@@ -149,7 +157,6 @@ spec:
             - {name: FRONT_VLLM, value: "http://127.0.0.1:18199"}
             - {name: FRONT_RELAY_PORT, value: "18195"}
             - {name: FRONT_KEYS, value: /etc/seatgate/keys.json}
-            - {name: FRONT_MAX_CALLS, value: "16"} # the first threshold in scaledobject.yaml
             - {name: FRONT_DRAIN_SECONDS, value: "120"}
           ports:
             - {name: http, containerPort: 8034}
@@ -169,7 +176,7 @@ spec:
             preStop:
               sleep: {seconds: 5} # keep accepting until the Service has dropped this pod
           resources:
-            requests: {cpu: "1", memory: 512Mi}
+            requests: {cpu: "1", memory: 1Gi}
           securityContext: *confined
           volumeMounts:
             - *model

@@ -18,18 +18,19 @@ spec:
           stabilizationWindowSeconds: 600
           policies: [{type: Pods, value: 1, periodSeconds: 300}]
   triggers:
-    # Calls wait in the gateway, so vLLM's own waiting gauge hides the backlog. Running calls are added because
-    # the queue alone is empty as soon as there are enough pods, and would then ask for fewer.
+    # Demand, in full replicas: the work that runs, plus one replica for each 64 calls that wait.
+    # Calls wait in the gateway, so vLLM's own waiting gauge hides the backlog. The queue alone would
+    # not do: it is empty as soon as there are enough pods, and would then ask for fewer.
     - name: queue
       type: prometheus
       metricType: AverageValue
       metadata:
         serverAddress: &prometheus http://prometheus-operated.monitoring.svc:9090
         query: |
-          sum(avg_over_time(seatgate_queued_requests{namespace="seatgate"}[15s]))
-            + sum(avg_over_time(seatgate_replica_calls_in_flight{namespace="seatgate"}[15s]))
-        threshold: "16" # FRONT_MAX_CALLS
-        ignoreNullValues: "false" # a lost scrape is an error, not an idle seat
+          sum(avg_over_time(seatgate_replica_fullness{namespace="seatgate"}[15s]))
+            + sum(avg_over_time(seatgate_queued_requests{namespace="seatgate"}[15s])) / 64
+        threshold: "0.8"
+        ignoreNullValues: "false" # a lost scrape is an error, not an idle pod
     - name: cache
       type: prometheus
       metricType: AverageValue
