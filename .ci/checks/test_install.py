@@ -11,7 +11,7 @@ import sys
 
 import pytest
 from rig import ASK, ROOT, TOKEN, clean_environ, questions
-from test_process import Process, call, stub_seat
+from test_process import Process, call, stub_replica
 from test_pyz import build, copy_sources
 
 from seatgate import __version__
@@ -30,17 +30,17 @@ def run(*command, cwd=None, **variables):
 
 
 def run_every_command(seatgate, folder):
-    assert COMMANDS.keys() == {"demo", "keys", "serve", "ask", "stats", "doctor"}, (
-        "try the new command here"
-    )
+    tried = {"demo", "keys", "serve", "ask", "stats", "doctor", "usage"}
+    assert COMMANDS.keys() == tried, "try the new command here"
     assert run(*seatgate, "--version", cwd=folder) == f"seatgate {__version__}\n"
     with Process([*seatgate, "demo"], folder / "demo", FRONT_TOKEN=TOKEN, PYTHONPATH="") as demo:
         assert call(demo.url + ASK, questions()).status_code == 200
         assert "<script" in call(demo.url + "/ui").text
         assert "/decide" in call(demo.url + "/openapi.json").json()["paths"]
         assert demo.stop() == 0
-    with stub_seat() as (_, settings):
+    with stub_replica() as (_, settings):
         settings["FRONT_KEYS"] = str(folder / "keys.json")
+        settings["FRONT_USAGE"] = str(folder / "usage.db")
 
         def command(*words):
             return run(*seatgate, *words, cwd=folder, **settings)
@@ -53,8 +53,9 @@ def run_every_command(seatgate, folder):
                 command("ask", "Is it down?", "--state", "The page is down.", "--json")
             )
             assert "judge" in command("stats")
-            command("doctor")
+            assert "No check failed." in command("doctor")
             assert gateway.stop() == 0
+        assert "judge" in command("usage")
 
 
 @pytest.fixture(scope="module")

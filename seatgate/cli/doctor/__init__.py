@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from seatgate.admission.renderer import Renderer
+from seatgate.backend.model_files import ModelFiles
 from seatgate.cli.doctor.finding import Finding, ok, setup_failure
+from seatgate.cli.doctor.gateway import RunningGateway
+from seatgate.cli.doctor.pin import check_pin
 from seatgate.cli.doctor.replicas import check_replicas
 from seatgate.cli.doctor.settings import check_settings
 from seatgate.config import load_settings
@@ -47,10 +49,26 @@ def _examine(config: Path | None) -> Iterator[Finding]:
         yield setup_failure("settings", error)
         return
     yield from check_settings(settings)
+    gateway = RunningGateway.ask(settings)
+    yield from gateway.findings()
+    files = ModelFiles(settings)
     try:
-        renderer = Renderer(settings)
+        yield _check_files(files, settings.serve_config.parent)
+        if settings.model_revision:
+            yield check_pin(settings, _file_of_pin(config))
+        yield from check_replicas(settings, files, gateway)
     except SetupError as error:
         yield setup_failure("renderer", error)
-        return
-    yield ok("renderer", f"{renderer.model['source']}, revision {renderer.model['revision']}")
-    yield from check_replicas(settings, renderer)
+
+
+def _check_files(files: ModelFiles, folder: Path) -> Finding:
+    loaded = f"the shim's code and config load, for {files.renderer().served_model}"
+    if files.weights():
+        return ok("renderer", f"{loaded}; the revision covers the weights in {folder}")
+    return ok("renderer", f"{loaded}; {folder} holds no weights for the revision to cover")
+
+
+def _file_of_pin(config: Path | None) -> Path | None:
+    if "FRONT_MODEL_REVISION" in map(str.upper, os.environ):
+        return None
+    return config or Path(os.environ["FRONT_CONFIG"])

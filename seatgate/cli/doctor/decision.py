@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from seatgate.admission.count import Count, TokenCounter
-from seatgate.admission.renderer import Renderer
+from seatgate.admission.model import Model
 from seatgate.admission.verdict import Verdict, verify
 from seatgate.backend.health import ProbeResult
 from seatgate.backend.probe import SAMPLE
@@ -26,10 +26,11 @@ _QUESTIONS = {
 }
 
 
-def check_decision(replica: Replica, report: ProbeResult, renderer: Renderer) -> Iterator[Finding]:
+def check_decisions(replica: Replica, report: ProbeResult, model: Model) -> Iterator[Finding]:
     """The relay knows nothing of this call, so the shim's count is vLLM's own."""
     check = f"{replica.name}: decision"
     tokenize = partial(replica.tokenize, seconds=DECISION_SECONDS)
+    renderer = model.renderer
     state = renderer.state_text(_STATE)
     cap = report.room or Settings.cap  # not the setting, which may be too low for this decision
 

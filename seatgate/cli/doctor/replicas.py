@@ -1,63 +1,101 @@
-"""Checks of the replicas, made with the gateway's own probe."""
+"""Checks of the replicas, made with the gateway's own probe, test calls and rules."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
-from seatgate.admission.renderer import Renderer
-from seatgate.backend.health import agree, cap_in_force
+from seatgate.admission.model import Model
+from seatgate.backend import canary
+from seatgate.backend.engine_info import read_engine
+from seatgate.backend.fleet import Agreement
+from seatgate.backend.identity import Identity
+from seatgate.backend.model_files import ModelFiles
 from seatgate.backend.probe import Probe, probe
 from seatgate.backend.replica import Replica
-from seatgate.cli.doctor.decision import DECISION_SECONDS, check_decision
+from seatgate.cli.doctor.decision import DECISION_SECONDS, check_decisions
 from seatgate.cli.doctor.finding import Finding, failure, ok, warning
+from seatgate.cli.doctor.gateway import RunningGateway
+from seatgate.cli.doctor.vllm import check_priority, check_tokenizer
 from seatgate.config import ReplicaConfig, Settings
 from seatgate.errors import SetupError
-from seatgate.relay.proxy import Relay
-from seatgate.relay.server import relay_server
-from seatgate.web.server import listen
+from seatgate.relay.relays import Relays
+from seatgate.web.client import TransportError
 
 PROBE_SECONDS = 12.0  # a shim's first health check tokenizes every label
 
 
-def check_replicas(settings: Settings, renderer: Renderer) -> Iterator[Finding]:
-    replicas = [Replica(config, renderer.served_model) for config in settings.replicas]
-    with ExitStack() as relays:
-        for replica in replicas:
-            relays.enter_context(_relay_running(replica))
-            probed = probe(replica, seconds=PROBE_SECONDS)
-            yield _check_vllm(replica.config, probed)
-            yield from _check_shim(replica.config, probed)
-            if probed.result:
-                replica.health.probed(probed.result)
-        healths = [replica.health for replica in replicas]
-        if not agree(healths, None):
-            return
-        yield _check_cap(settings.cap, cap_in_force(settings.cap, healths))
-        for replica in replicas:
+def check_replicas(
+    settings: Settings, files: ModelFiles, gateway: RunningGateway
+) -> Iterator[Finding]:
+    """Raises SetupError if the model's files cannot be read."""
+    relays = Relays(DECISION_SECONDS, lambda *_: None)
+    identities: dict[Replica, Identity] = {}
+    with ExitStack() as stack:
+        for config in settings.replicas:
+            replica = Replica(config, files.renderer().served_model)
+            # A shim that points at a relay needs one. A running gateway has taken the port.
+            with suppress(SetupError):
+                relays.open(replica)
+                stack.callback(relays.close, replica)
+            identity = yield from _check_alone(replica, settings, files, gateway)
+            if identity:
+                identities[replica] = identity
+        models = Agreement(settings).models(identities)
+        for model in set(models.values()):
+            yield _check_cap(settings.cap, model.cap)
+        for replica, identity in identities.items():
             if replica.health.unlike:
-                remedy = "run every replica with the same model folder, config and software"
+                remedy = "run every replica with the same model folder, flags and software"
                 yield failure(f"{replica.name}: agreement", replica.health.unlike, remedy)
-            elif replica.health.report:
-                yield from check_decision(replica, replica.health.report, renderer)
+            else:
+                yield from check_decisions(replica, identity.report, models[replica])
+                yield _check_service(replica.name, models[replica], gateway)
 
 
-@contextmanager
-def _relay_running(replica: Replica) -> Iterator[None]:
-    """Run the relay unless the gateway does. A shim that points at it would reach nothing."""
-    port = replica.config.relay_port
+def _check_alone(
+    replica: Replica, settings: Settings, files: ModelFiles, gateway: RunningGateway
+) -> Generator[Finding, None, Identity | None]:
+    """Returns its identity, if it works and runs the files that are on disk now."""
+    probed = probe(replica, seconds=PROBE_SECONDS)
+    yield _check_vllm(replica.config, probed)
+    yield from _check_shim(replica.config, probed)
+    if isinstance(probed.vllm, Exception):
+        return None
     try:
-        listener = listen("127.0.0.1", port) if port else None
-    except SetupError:  # the port is taken, as it is by a running gateway
-        listener = None
-    if listener is None:
-        yield
-        return
-    server = relay_server(Relay(replica, DECISION_SECONDS), listener)
-    server.start()
-    try:
-        yield
-    finally:
-        server.stop_accepting()
+        replica.engine = read_engine(replica.vllm, PROBE_SECONDS)
+        yield from check_tokenizer(replica, settings.serve_config.parent)
+        if probed.result is None:
+            return None
+        answers = canary.sample_answers(replica, DECISION_SECONDS)
+        yield from check_priority(replica)  # after a first answer, which is slow
+    except (TransportError, canary.CanaryFailed) as error:
+        problem = f"vLLM {error}" if isinstance(error, TransportError) else str(error)
+        yield failure(f"{replica.name}: decision", problem, "read the logs of the shim and vLLM")
+        return None
+    replica.health.probe_passed(probed.result)
+    identity = Identity(files.renderer(), files.weights(), probed.result, answers)
+    served_as = gateway.replica(replica.name).get("revision")
+    started = replica.engine.started
+    if served_as and served_as != (settings.model_revision or identity.fingerprint):
+        problem = f"it serves revision {served_as}, which is not that of the files on disk"
+    elif started and files.changed_since(started):
+        problem = "the model's files changed after its vLLM started, so it may run older ones"
+    else:
+        return identity
+    # That is normal in the middle of an upgrade. The files on disk can tell no more about it.
+    yield warning(f"{replica.name}: revision", problem, "restart its vLLM and its shim")
+    return None
+
+
+def _check_service(name: str, model: Model, gateway: RunningGateway) -> Finding:
+    trouble = gateway.replica(name).get("trouble")
+    if trouble:
+        return failure(
+            f"{name}: service",
+            f"the gateway does not use this replica: {trouble}",
+            "wait, since it is tested again by itself, or read the gateway's log",
+        )
+    return ok(f"{name}: revision", model.revision)
 
 
 def _check_vllm(config: ReplicaConfig, probed: Probe) -> Finding:
@@ -95,7 +133,7 @@ def _check_relay(config: ReplicaConfig, target: str, backend: str) -> Finding:
         problem = f"the shim does not go through it, which is slower; it reports {backend!r}"
         return warning(check, problem, remedy)
     if on_target:
-        return ok(check, "off; the shim asks vLLM itself")
+        return ok(check, "off; docs/relay.md says what it would gain")
     problem = f"off, and the shim reports {backend!r}, which is not the vLLM that counts"
     return warning(check, problem, f"{remedy}, or set relay_port")
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from seatgate.access.keyring import Keyring
+from seatgate.access.usage_file import UsageFile
 from seatgate.app.gateway import load_tls
 from seatgate.cli.doctor.finding import Finding, failure, ok, setup_failure, warning
 from seatgate.config import Settings
@@ -21,6 +22,7 @@ def check_settings(settings: Settings) -> Iterator[Finding]:
     for check, path in ("key file", settings.keys), ("token file", settings.token_file):
         if path and os.path.exists(path):
             yield _check_private(check, path)
+    yield _check_usage(settings.usage)
     yield _check_exposure(settings)
     yield _check_zstd()
 
@@ -38,6 +40,21 @@ def _check_private(check: str, path: Path) -> Finding:
         problem = f"{path} is open to other users (mode {mode:04o})"
         return failure(check, problem, f"chmod 600 {path}")
     return ok(check, f"{path} is closed to other users")
+
+
+def _check_usage(path: Path | None) -> Finding:
+    if path is None:
+        return ok("usage", "it is not kept, since no usage file is set")
+    if not os.path.isdir(path.parent):
+        problem = f"the folder of {path} does not exist, or is closed to this user"
+        return failure("usage", problem, "create it, and let the gateway's user write to it")
+    if not os.path.lexists(path):
+        return ok("usage", f"the gateway will create {path}")
+    try:
+        days = {day for day, _ in UsageFile(path).read_days()}
+    except SetupError as error:
+        return setup_failure("usage", error)
+    return ok("usage", f"{path} is whole, and covers {len(days)} day(s)")
 
 
 def _check_exposure(settings: Settings) -> Finding:

@@ -1,0 +1,66 @@
+"""Checks of how vLLM was started. It reports neither of these, so each is an experiment."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from seatgate.backend.replica import Replica
+from seatgate.cli.doctor.finding import Finding, failure, ok, warning
+from seatgate.relay.priority import honours_priority
+
+TOKENIZE_SECONDS = 12.0
+# Common words with combining marks (vowel signs), in Hindi and Arabic.
+MARKED_WORDS = ("हिन्दी", "भारत", "किया", "लिए", "कि", "का", "है", "مِن", "قَالَ")
+
+
+def check_tokenizer(replica: Replica, model_folder: Path) -> Iterator[Finding]:
+    """Whether vLLM splits text as in the model's training. Raises TransportError.
+
+    Qwen2's tokenizer always ends a token before a combining mark. Recent releases of transformers
+    load Qwen3.5's in its place, which does not. So a word must give the same ids as its pieces.
+    """
+    if not _trained_with_qwen2(model_folder):
+        return
+    check = f"{replica.name}: tokenizer"
+    for word in MARKED_WORDS:
+        piece_ids = []
+        for piece in re.findall(r"\W?\w+|\W", word):  # to `re`, a mark is no word character
+            piece_ids += replica.tokenize(piece, TOKENIZE_SECONDS)
+        if replica.tokenize(word, TOKENIZE_SECONDS) != piece_ids:
+            yield failure(
+                check,
+                "vLLM splits Devanagari and Arabic text otherwise than in the model's training",
+                f"start vLLM with --tokenizer {model_folder}/tokenizer; "
+                "docs/deploy.md says how to make that folder",
+            )
+            return
+    yield ok(check, "vLLM splits text as in the model's training")
+
+
+def _trained_with_qwen2(model_folder: Path) -> bool:
+    """By the class that the model names. Its tokenizer.json holds Qwen3.5's rule either way."""
+    try:
+        config = json.loads((model_folder / "tokenizer_config.json").read_bytes())
+        return config["tokenizer_class"] in ("Qwen2Tokenizer", "Qwen2TokenizerFast")
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def check_priority(replica: Replica) -> Iterator[Finding]:
+    """Only the relay sends priorities, and only a hybrid model allows the experiment.
+
+    Raises TransportError.
+    """
+    block_tokens = replica.engine.block_tokens
+    if not replica.config.relay_port or not block_tokens:
+        return
+    check = f"{replica.name}: priority"
+    if honours_priority(replica.vllm, replica.model, block_tokens):
+        yield ok(check, "a short call overtakes long ones inside vLLM")
+    else:
+        yield warning(
+            check,
+            "vLLM serves in order of arrival, so a short call waits for every long one in it",
+            "start vLLM with --scheduling-policy priority; docs/relay.md says what that gains",
+        )
