@@ -11,7 +11,10 @@ MEASURES = {
     "throughput": "small requests a second on an instant backend, and the CPU time of each",
     "footprint": "memory idle and with a full queue, and the time to a first answer",
     "wide": "every route and command on small, usual and ten-times input",
-    "soak": "mixed requests amid kills, key reloads, hang-ups and garbage; fails on a wrong reply",
+    "faults": "what callers notice when one of two stub replicas falls sick",
+    "floods": "the rate that a key keeps while an equal key floods the gateway",
+    "retries": "the official SDK's retries against a slow replica (needs typesafe-sdk)",
+    "soak": "mixed requests amid faults, reloads and upgrades; fails if any request does",
 }
 ENGINE_PARTS = ("usual", "long", "random", "alone", "quiet", "left")
 
@@ -64,6 +67,16 @@ parser.add_argument(
 )
 parser.add_argument(
     "--requests", type=int, default=100_000, metavar="N", help="for the soak (default: 100000)"
+)
+parser.add_argument(
+    "--only",
+    action="append",
+    default=[],
+    metavar="NAME",
+    help="one fault or flood; may be repeated (default: all)",
+)
+parser.add_argument(
+    "--fault-seconds", type=int, default=60, metavar="S", help="of each fault (default: 60)"
 )
 args = parser.parse_args()
 if args.measure in ("latency", "engine") and not args.vllm:

@@ -1,202 +1,217 @@
-"""Mixed requests from several keys to two stub replicas, while things break."""
+"""Mixed requests from several keys to two stub replicas, of which one is always being disturbed.
+
+It fails on a wrong answer, a failed request, a leak, or accounts that disagree.
+"""
 
 import json
 import random
+import re
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.bench import Bench, Service, free_port, heading, local, show
-from benchmarks.load import connect, raw_request
-from benchmarks.workload import encode, prose
+from benchmarks.bench import Bench, heading, show
+from benchmarks.cluster import FAULTS, Cluster, wait_until
+from benchmarks.soak_callers import CAP, LIMITED_KEY, SECRET_WORD, Callers
+from benchmarks.workload import encode
 
-CALLERS, CAP, METERED_TPM = 24, 3000, 6000
-MOST_THREADS = 4 * CALLERS + 2 * 64  # each shim keeps up to 64 connections to its relay
-OUTAGE_REASONS = {
-    "upstream_error",
-    "upstream_unavailable",
-}  # for calls under way at a kill; the other replica is up
-KINDS = {
-    "shared": 50,
-    "systemone": 20,
-    "twin": 6,
-    "many": 1,
-    "count": 5,
-    "invalid": 5,
-    "over": 3,
-    "hang-up": 5,
-    "garbage": 5,
-}
+CALLERS = 24
+MOST_THREADS = 8 * CALLERS + 2 * 64  # each shim keeps up to 64 connections to its relay
+TIME_SCALE = 0.1  # ten times an H100's speed
+FAULT_SECONDS = 12
+QUIET_SECONDS = 3
+LIMITED_TPM = 6000
 
 
-class Soak:
-    def __init__(self, bench: Bench) -> None:
-        self.bench, self.done = bench, threading.Event()
-        self.seen: Counter[str] = Counter()
-        self.lock = threading.Lock()
-        self.tokens = {name: bench.add_key(name) for name in ("a", "b", "rotating")}
-        self.tokens["metered"] = bench.add_key("metered", "--tpm", str(METERED_TPM), "--rpm", "600")
-        self.ports = [{part: free_port() for part in ("shim", "vllm", "relay")} for _ in range(2)]
-        self.halves = {
-            (index, half): self.start(index, half) for index in (0, 1) for half in ("vllm", "shim")
-        }
-        tables = [
-            f'[[replicas]]\nshim = "{local(each["shim"])}"\nvllm = "{local(each["vllm"])}"\n'
-            f"relay_port = {each['relay']}\n"
-            for each in self.ports
-        ]
-        (config := bench.folder / "soak.toml").write_text("".join(tables))
-        self.front = bench.front(
-            config=config, keys=bench.folder / "keys.json", cap=CAP, max_calls=4
-        ).ready()
+class Footprint(NamedTuple):
+    megabytes: float
+    threads: int
 
-    def start(self, index: int, half: str) -> Service:
-        ports = self.ports[index]
-        if half == "shim":
-            return self.bench.shim(local(ports["relay"]), ports["shim"])
-        return self.bench.spawn(ports["vllm"], ["-m", "shim_stub", "--port", ports["vllm"]])
 
-    def note(self, what: str) -> None:
-        with self.lock:
-            self.seen[what] += 1
+class Disturber:
+    """Does one thing at a time, and waits until both replicas serve before the next."""
 
-    def break_things(self) -> None:
-        while not self.done.wait(8):
-            self.halves[victim := random.choice(list(self.halves))].kill()
-            self.note("event: replica half killed")
-            self.tokens["rotating"] = self.rotate()
-            self.halves[victim] = self.start(*victim)
+    def __init__(self, bench: Bench, cluster: Cluster, tokens: dict[str, str]) -> None:
+        self.events: Counter[str] = Counter()
+        self.done = threading.Event()
+        self._bench = bench
+        self._cluster = cluster
+        self._tokens = tokens
+        self._chance = random.Random(bench.args.seed)
 
-    def rotate(self) -> str:
-        token = self.bench.command("keys", "rotate", "rotating", "--grace", "600").strip()
-        self.note("event: key rotated")
-        time.sleep(2)  # the time within which a change must take effect
-        return token
+    def run(self) -> None:
+        for event in self._events():
+            if self.done.wait(QUIET_SECONDS):
+                return
+            name = self._chance.choice("ab")
+            if event == "upgrade":
+                self._upgrade()
+            elif event == "maintenance":
+                self._restart_out_of_service(name)
+            else:
+                self._cluster.strike(name, event)
+                self.done.wait(self._chance.uniform(0.1, 1) * FAULT_SECONDS)
+                self._cluster.heal(name, event)
+            self._rotate_key()
+            self._cluster.wait_for_service("ab")
+            self.events[event] += 1
 
-    def call(self, number: int) -> None:
-        rng = random.Random(number)
-        (kind,), key = rng.choices(list(KINDS), list(KINDS.values())), rng.choice(list(self.tokens))
-        # The record names its own right answer, so another request's answer would show.
-        mark = f"mark{number // 200 if kind == 'twin' else number}"
-        right, state = (
-            f"right-{mark}",
-            f"zebra {mark} " + ("" if kind == "twin" else prose(rng.randint(1, 60))),
-        )
-        options = [{"id": "wrong", "description": "quokka"}, {"id": right, "description": "zebra"}]
-        count = {"many": 40, "twin": 2}.get(kind, rng.randint(1, 3))
-        decisions = [
-            {"id": mark, "question": f"Which, {index}?", "options": options}
-            for index in range(count)
-        ]
-        body: dict[str, Any] = {
-            "state": state + " word" * CAP * (kind == "over"),
-            "decisions": decisions,
-        }
-        path = "/v1/count" if kind == "count" else "/decide/shared"
-        if kind == "systemone":
-            criteria = {option["id"]: option["description"] for option in options}
-            path, body = (
-                "/v1/systemone",
-                {"state": {"text": state}, "questions": {mark: {"criteria": criteria}}},
-            )
-        data = encode(body)[: -1 if kind == "invalid" else None]
-        if kind in ("hang-up", "garbage"):
-            request = raw_request(path, data, self.tokens[key])
-            with connect(self.front.url) as sock, suppress(ConnectionError):
-                sock.sendall(
-                    request[: rng.choice([None, 60, -9])]
-                    if kind == "hang-up"
-                    else rng.randbytes(200) + b"\n"
-                )
-                assert kind == "hang-up" or sock.recv(1 << 16).startswith(b"HTTP/1.1 400")
-            return self.note(kind)
-        response = self.front.call(
-            path, data, self.tokens[key], **{"X-Request-Id": f"soak-{number}"}
-        )
-        reply = json.loads(response.body)
-        assert response.headers["X-Request-Id"] == f"soak-{number}"
-        if response.status != 200:
-            why = (
-                reply["detail"][0]["type"]
-                if isinstance(reply["detail"], list)
-                else reply["detail"]["error_type"]
-            )
-            expected = {"invalid": {"invalid_request"}, "over": {"max_tokens_exceeded"}}.get(
-                kind, set()
-            )
-            assert why in expected | OUTAGE_REASONS or (
-                key == "metered" and response.status == 429
-            ), (kind, reply)
-            return self.note(f"{response.status} {why}")
-        if kind == "systemone":
-            assert reply["answers"][mark]["choice"] == right, reply
-        elif kind != "count":
-            assert kind not in ("invalid", "over"), reply
-            assert [(result["id"], result["top"]) for result in reply["results"]] == [
-                (mark, right)
-            ] * count, reply
-        return self.note("200")
+    def _events(self) -> Iterator[str]:
+        events = [*FAULTS, "maintenance", "upgrade"]
+        while True:
+            yield from self._chance.sample(events, len(events))
+
+    def _upgrade(self) -> None:
+        """The new model differs in its yes/no floor, so an answer shows which model gave it."""
+        path = self._cluster.serve_config
+        config = json.loads(path.read_text())
+        config["noul_floor"] = round(config["noul_floor"] + 0.0001, 4)
+        path.write_text(json.dumps(config))
+        for name in "ab":
+            self._restart_out_of_service(name)
+            time.sleep(QUIET_SECONDS)
+
+    def _restart_out_of_service(self, name: str) -> None:
+        self._cluster.set_replicas("ab".replace(name, ""))
+        self._cluster.restart(name, "vllm")
+        self._cluster.restart(name, "shim")
+        self._cluster.set_replicas("ab")
+
+    def _rotate_key(self) -> None:
+        token = self._bench.command("keys", "rotate", "rotating", "--grace", "600").strip()
+        gateway = self._cluster.gateway
+        wait_until(lambda: gateway.call("/stats", token=token).status == 200, "the new token")
+        self._tokens["rotating"] = token
 
 
 def run(bench: Bench) -> None:
-    soak, total = Soak(bench), bench.args.requests
-    front, started, footprints = soak.front, time.monotonic(), []
+    tokens = {name: bench.add_key(name) for name in ("a", "b", "rotating")}
+    tokens[LIMITED_KEY] = bench.add_key(LIMITED_KEY, "--tpm", str(LIMITED_TPM), "--rpm", "600")
+    files = {"keys": bench.folder / "keys.json", "usage": bench.folder / "usage.sqlite"}
+    with Cluster(bench, "ab", TIME_SCALE, cap=CAP, **files) as cluster:
+        callers = Callers(cluster.gateway, tokens)
+        disturber = Disturber(bench, cluster, tokens)
+        footprints = _soak(cluster, callers, disturber, bench.args.requests)
+        time.sleep(62)  # a quota refills in a minute
+        stats = cluster.gateway.call("/stats").json()
+        _show_summary(callers, disturber, stats)
+        problems = [
+            *_failures(cluster, callers),
+            *_leaks(stats, footprints),
+            *_quota_problems(cluster, tokens[LIMITED_KEY]),
+            *_revision_problems(callers),
+            *_log_problems(cluster, callers),
+            *_account_problems(bench, cluster, str(files["usage"])),
+        ]
+    if problems:
+        raise SystemExit("\n".join(["", *problems]))
+    print("\nEvery check held.")
+
+
+def _soak(cluster: Cluster, callers: Callers, disturber: Disturber, total: int) -> list[Footprint]:
+    """The gateway's footprint after each tenth of the requests."""
+    started = time.monotonic()
+    footprints = []
     heading("requests", "seconds", "memory, MB", "threads")
     with ThreadPoolExecutor(CALLERS + 1) as threads:
-        chaos = threads.submit(soak.break_things)
+        disturbing = threads.submit(disturber.run)
         try:
             for tenth in range(10):
-                list(threads.map(soak.call, range(tenth * total // 10, (tenth + 1) * total // 10)))
-                footprints.append((front.status("VmRSS") * 1.024 / 1000, front.status("Threads")))
-                show((tenth + 1) * total // 10, time.monotonic() - started, *footprints[-1])
+                numbers = range(tenth * total // 10, (tenth + 1) * total // 10)
+                list(threads.map(callers.call, numbers))
+                megabytes = cluster.gateway.status("VmRSS") * 1024 / 1e6
+                footprints.append(Footprint(megabytes, cluster.gateway.status("Threads")))
+                show(numbers.stop, time.monotonic() - started, *footprints[-1])
+                if disturbing.done():
+                    break
         finally:
-            soak.done.set()
-        chaos.result()
-    time.sleep(62)  # a quota's bucket refills in a minute
-    stats = front.call("/stats").json()
-    roles = [
-        stats["gateway"],
-        stats["tokenizer"],
-        *stats["replicas"].values(),
-        *stats["keys"].values(),
-    ]
-    assert all(role["in_flight"] == role["queue_depth"] == 0 for role in roles), (
-        "a slot was not returned"
-    )
-    assert stats["gateway"]["buffered_bytes"] == stats["gateway"]["queued_tokens"] == 0
-    assert stats["tokenizer"]["audit"]["trusted"] and all(
-        each["relay_reused"] for each in stats["replicas"].values()
-    )
-    third = {"state": " word" * (METERED_TPM // 3 - 110), "questions": {"q": {"type": "noul"}}}
-    statuses = [
-        front.call("/v1/systemone", encode(third), soak.tokens["metered"]).status for _ in range(4)
-    ]
-    assert statuses == [200, 200, 200, 429], f"the quota is not at rest: {statuses}"
-    log = (bench.folder / f"{front.url.rpartition(':')[2]}.log").read_text()
-    logged = Counter(
-        line["id"]
-        for line in map(json.loads, log.splitlines())
-        if line.get("id", "").startswith("soak-")
-    )
-    stayed = sum(count for what, count in soak.seen.items() if what[0].isdigit())
-    assert (
-        len(logged) == logged.total() == stayed
-        and "zebra" not in log
-        and "internal_error" not in log
-    )
-    (early_memory, _), (memory, _) = (
-        footprints[4],
-        footprints[-1],
-    )  # the first half warms the allocator
-    assert (
-        memory < 1.1 * early_memory and max(threads for _, threads in footprints) < MOST_THREADS
-    ), "it grows"
+            disturber.done.set()
+        disturbing.result()
+    return footprints
+
+
+def _show_summary(callers: Callers, disturber: Disturber, stats: dict[str, Any]) -> None:
     print()
     heading("what happened", "times")
-    for what, count in sorted(soak.seen.items()):
+    for what, count in [*sorted(callers.outcomes.items()), *sorted(disturber.events.items())]:
         show(what, count)
+    show("revisions that answered", len(callers.floors))
     show("calls that joined another", stats["gateway"]["joined_calls"])
-    print("\nEvery check held.")
+    show("calls retried", stats["gateway"]["retried_calls"])
+    show("tokens charged", stats["gateway"]["charged_tokens"])
+
+
+def _failures(cluster: Cluster, callers: Callers) -> Iterator[str]:
+    if not callers.failures:
+        return
+    yield f"{len(callers.failures)} requests failed. The first, with the events before it:"
+    events: deque[dict[str, Any]] = deque(maxlen=8)
+    for line in cluster.log():
+        if line.get("id") == callers.failures[0]:
+            yield from map(json.dumps, [*events, line])
+        elif line["event"] != "request":
+            events.append(line)
+
+
+def _leaks(stats: dict[str, Any], footprints: list[Footprint]) -> Iterator[str]:
+    gateway = stats["gateway"]
+    parts = [gateway, stats["tokenizer"], *stats["replicas"].values(), *stats["keys"].values()]
+    if any(part["in_flight"] or part["queue_depth"] for part in parts):
+        yield "A place was not given back."
+    if gateway["buffered_bytes"] or gateway["queued_tokens"]:
+        yield "Bytes or tokens are still counted as held."
+    if not stats["tokenizer"]["audit"]["trusted"]:
+        yield "An audit of the count failed."
+    # The first half warms the allocator.
+    if footprints[-1].megabytes > 1.1 * footprints[4].megabytes:
+        yield "Memory grew by more than a tenth in the second half."
+    if max(footprint.threads for footprint in footprints) > MOST_THREADS:
+        yield f"The gateway had more than {MOST_THREADS} threads."
+
+
+def _quota_problems(cluster: Cluster, token: str) -> Iterator[str]:
+    """A full quota pays for three requests of nearly a third of it, and not for a fourth."""
+    third = {"state": " word" * (LIMITED_TPM // 3 - 110), "questions": {"q": {"type": "noul"}}}
+    statuses = [
+        cluster.gateway.call("/v1/systemone", encode(third), token).status for _ in range(4)
+    ]
+    if statuses != [200, 200, 200, 429]:
+        yield f"The quota did not refill exactly: {statuses}"
+
+
+def _revision_problems(callers: Callers) -> Iterator[str]:
+    for revision, floors in callers.floors.items():
+        if len(floors) > 1:
+            yield f"Answers of several models came under the revision {revision}: {floors}"
+
+
+def _log_problems(cluster: Cluster, callers: Callers) -> Iterator[str]:
+    ids: Counter[str] = Counter()
+    for line in cluster.log():
+        if SECRET_WORD in str(line) or line["event"] == "internal_error":
+            yield f"This line should not be in the log: {line}"
+        if line.get("id", "").startswith("soak-"):
+            ids[line["id"]] += 1
+    if not len(ids) == ids.total() == callers.replies:
+        yield f"{callers.replies} replies have {ids.total()} log lines with {len(ids)} ids."
+
+
+def _account_problems(bench: Bench, cluster: Cluster, usage_file: str) -> Iterator[str]:
+    """The metrics, the log and `usage` must agree to the token. Stops the gateway."""
+    time.sleep(1)  # a request is counted just after its reply
+    exposition = cluster.gateway.call("/metrics").body.decode()
+    samples = re.findall(r'seatgate_charged_tokens_total\{key="(\w+)"\} (\d+)\n', exposition)
+    metrics = Counter({key: int(tokens) for key, tokens in samples})
+    cluster.stop_gateway()
+    log: Counter[str] = Counter()
+    for line in cluster.log():
+        if line["event"] == "request" and line["charged_tokens"]:
+            log[line["key"]] += line["charged_tokens"]
+    usage: Counter[str] = Counter()
+    for row in json.loads(bench.command("usage", "--json", FRONT_USAGE=usage_file)):
+        usage[row["key"]] += row["tokens"]
+    if not log or not metrics == log == usage:
+        yield f"The accounts differ. Metrics: {metrics}. Log: {log}. Usage: {usage}."

@@ -1,0 +1,133 @@
+"""How much of its rate a key keeps while an equal key floods the gateway. Fails under the goal."""
+
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+from typing import Any, NamedTuple
+
+from benchmarks.bench import Bench, heading, show
+from benchmarks.cluster import Cluster
+from benchmarks.load import answers_per_second, raw_request
+from benchmarks.workload import encode, prose, questions_body
+
+LEAST_KEPT = 0.4
+FLOOD_CONNECTIONS = 32
+BUSY_CONNECTIONS = 64
+LEAD_SECONDS = 3  # for the flood to fill the queue
+# An H100's time scale. The model is the limit in the first; the gateway's CPU in the second.
+BACKENDS = {"H100 at half speed": 2, "instant": 0}
+
+_NONCE = "@nonce@"
+_NOUL = {"type": "noul", "instructions": "Is it so?"}
+
+
+class Flood(NamedTuple):
+    body: Callable[[], dict[str, Any]]
+    limits: tuple[str, ...] = ()  # of its key
+    header: str = ""
+
+
+def _identical_questions() -> dict[str, Any]:
+    return {"state": _NONCE, "questions": {f"q{index}": _NOUL for index in range(1024)}}
+
+
+def _two_way() -> dict[str, Any]:
+    return questions_body(64, f"{_NONCE} {prose(1500)}") | {"attention_mode": "bidirectional"}
+
+
+def _long_state() -> dict[str, Any]:
+    return questions_body(16, f"{_NONCE} {prose(15_000)}")
+
+
+def _nested_then_invalid() -> dict[str, Any]:
+    """Instructions that are not text are rendered with indents, so 14 kB becomes megabytes."""
+    nested: Any = list(range(10)) * 2
+    for _ in range(60):
+        nested = [nested]
+    questions = {f"q{index}": _NOUL | {"instructions": nested} for index in range(64)}
+    return {"state": _NONCE, "questions": questions | {"last": {"type": "choice"}}}
+
+
+FLOODS = {
+    "identical-questions": Flood(_identical_questions),
+    "identical-questions-5000-tpm": Flood(_identical_questions, ("--tpm", "5000")),
+    "two-way": Flood(_two_way),
+    "long-states": Flood(_long_state),
+    "over-quota": Flood(_long_state, ("--rpm", "6", "--tpm", "40000")),
+    "no-time": Flood(_long_state, header="X-Request-Timeout: 0.001"),
+    "nested-invalid": Flood(_nested_then_invalid),
+}
+
+
+def run(bench: Bench) -> None:
+    unknown = set(bench.args.only) - set(FLOODS)
+    if unknown:
+        raise SystemExit(f"no such flood: {', '.join(unknown)}; choose from {', '.join(FLOODS)}")
+    token = bench.add_key("equal")
+    flood_tokens = {
+        name: bench.add_key(name, *FLOODS[name].limits) for name in bench.args.only or FLOODS
+    }
+    heading(
+        "backend",
+        "flood",
+        "answers a second alone",
+        "beside it",
+        "kept, %",
+        "one at a time alone, ms",
+        "beside it",
+        "the flood's replies",
+    )
+    kept = [
+        _measure(bench, backend, name, token, flood_token)
+        for backend in BACKENDS
+        for name, flood_token in flood_tokens.items()
+    ]
+    if min(kept) < LEAST_KEPT:
+        raise SystemExit(f"The equal key kept less than {LEAST_KEPT:.0%} of its rate.")
+
+
+def _measure(bench: Bench, backend: str, name: str, token: str, flood_token: str) -> float:
+    """Prints one row, and returns the share that the equal key kept."""
+    seconds = bench.args.seconds
+    flood = FLOODS[name]
+    requests = _requests(flood.body(), flood_token, flood.header)
+    keys = bench.folder / "keys.json"
+    with Cluster(bench, "a", BACKENDS[backend], keys=keys) as cluster:
+        _as_equal_key(cluster, token, LEAD_SECONDS)
+        rate_alone, wait_alone = _as_equal_key(cluster, token, seconds)
+        with ThreadPoolExecutor(1) as thread:
+            lasts = LEAD_SECONDS + 2 * seconds
+            url = cluster.gateway.url
+            flooding = thread.submit(answers_per_second, url, requests, FLOOD_CONNECTIONS, lasts)
+            time.sleep(LEAD_SECONDS)
+            rate, wait = _as_equal_key(cluster, token, seconds)
+            flooding.result()
+        replies = Counter(line["status"] for line in cluster.log() if line.get("key") == name)
+    kept = rate / rate_alone
+    statuses = ", ".join(f"{count} x {status}" for status, count in replies.most_common())
+    show(backend, name, rate_alone, rate, round(100 * kept), wait_alone, wait, statuses or None)
+    return kept
+
+
+def _as_equal_key(cluster: Cluster, token: str, seconds: float) -> tuple[float, float]:
+    """Small requests: the rate with many in flight, and the median wait with one."""
+    waits = []
+    end = time.monotonic() + seconds / 2
+    while time.monotonic() < end:
+        body = encode(questions_body(1, prose(40)))
+        waits.append(cluster.gateway.timed("/v1/systemone", body, token))
+    requests = _requests(questions_body(1, f"{_NONCE} {prose(40)}"), token)
+    rate = answers_per_second(cluster.gateway.url, requests, BUSY_CONNECTIONS, seconds)
+    return rate, median(waits)
+
+
+def _requests(body: dict[str, Any], token: str, header: str = "") -> Iterator[bytes]:
+    """Each starts its state with a new word, so that no two are answered as one."""
+    request = raw_request("/v1/systemone", encode(body), token)
+    if header:
+        request = request.replace(b"\r\n\r\n", f"\r\n{header}\r\n\r\n".encode(), 1)
+    while True:
+        yield request.replace(_NONCE.encode(), uuid.uuid4().hex[: len(_NONCE)].encode(), 1)
