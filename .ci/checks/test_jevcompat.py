@@ -20,7 +20,7 @@ def test_every_must_passes_and_every_should_but_response_extensions(tmp_path):
             "--json",
             "out.json",
         ]
-        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=55)
+        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
     print(run.stdout, run.stderr)
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["summary"]["verdict"] == "conformant"

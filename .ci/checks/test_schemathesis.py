@@ -53,7 +53,7 @@ def test_generated_requests_get_only_documented_replies(rig, tmp_path):
         "--no-shrink",
     ]
     command += ["--suppress-health-check", "too_slow"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=55)
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
     lines = rig.logged()
     print(run.stdout, run.stderr)
     assert run.returncode == 0

@@ -1,6 +1,7 @@
 """The official SDK, given only a base URL and a key. On Python 3.14 it sends zstd."""
 
 import asyncio
+import base64
 import re
 import subprocess
 import sys
@@ -8,9 +9,10 @@ from contextlib import closing
 
 import pytest
 import typesafe_sdk as sdk
-from rig import ROOT, TOKEN, Rig, clean_environ
+from rig import ROOT, TOKEN, Rig, bodies, clean_environ
 
 from seatgate.web import framing
+from shim_stub.images import png
 
 STATE = {"ticket": "I was charged twice for my März invoice. Please refund the payment."}
 LARGE_STATE = "The invoice was charged twice. " * 200  # the SDK compresses from 1 KiB
@@ -60,6 +62,18 @@ def test_all_three_question_types_are_answered_under_the_logged_id(rig, call):
     assert (response.request_id, response.usage.input_tokens) == (line["id"], line["total_tokens"])
 
 
+def test_an_image_in_the_state_is_counted_and_read(rig, call):
+    image = sdk.Image(base64.b64decode(png(640, 480).partition(",")[2]))
+    assert call(rig.url, ask({"receipt": image})).answers.keys() == QUESTIONS.keys()
+    (sent,) = bodies(rig.shim, "/v1/systemone")
+    assert (sent["state"], sent["images"]) == ('{"receipt":"[image 1]"}', [png(640, 480)])
+
+
+def test_a_wrong_base_url_is_told_the_route(rig, call):
+    with pytest.raises(sdk.TypeSafeNotFoundError, match="the route is /v1/systemone"):
+        call(rig.url + "/v1", ask())
+
+
 def test_the_model_is_listed(rig, call):
     listing = call(rig.url, lambda client: client.models.list())
     assert [model.name for model in listing.models] == [rig.shim.contract.model]
@@ -73,7 +87,8 @@ def test_a_bad_key_is_readable(rig, call):
 
 def test_input_over_the_cap_is_readable_and_not_retried(rig, call):
     with pytest.raises(
-        sdk.TypeSafeUnprocessableEntityError, match=r"\d+ total tokens against the 4000-token seat"
+        sdk.TypeSafeUnprocessableEntityError,
+        match=r"4000-token seat .* \d+ over: max_tokens_exceeded",
     ):
         call(rig.url, ask(LARGE_STATE * 10))
     assert len(rig.logged()) == 1
@@ -93,7 +108,8 @@ def test_a_spent_quota_is_readable(rig, call):
 
 def test_one_retry_after_the_stated_wait_succeeds(rig, call):
     """The quota frees a request in 3 s. The SDK's own backoff spends both retries in 1.5 s."""
-    rig.services.quotas.spend("paced", "requests", 20, 20)
+    for _ in range(20):
+        rig.services.quotas.take_request(rig.services.keyring.keys["paced"])
     call(rig.url, ask(), "token-of-paced")
     assert [line["status"] for line in rig.logged(2)] == [429, 200]
 
