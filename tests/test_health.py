@@ -127,6 +127,12 @@ def test_patience_follows_the_history_for_that_load(own, peer, tokens, seconds):
     assert pace_of(*own).patience(tokens, [pace_of(*peer)]) == seconds
 
 
+def test_a_replica_is_late_once_it_is_silent_for_longer_than_a_call_takes():
+    assert [pace_of((100, 1)).is_late(100, [], seconds) for seconds in (1.05, 1.2)] == [False, True]
+    assert Pace().is_late(100, [pace_of((100, 1))], 1.2)
+    assert not Pace().is_late(100, [], 99)
+
+
 def test_cached_calls_lower_the_estimate_only_slowly():
     assert pace_of((100, 1), *[(100, 0.1)] * 3).usual_seconds(100) > 0.8
     assert pace_of((100, 0.1), *[(100, 1)] * 3).usual_seconds(100) > 0.6
@@ -138,7 +144,8 @@ def test_cached_calls_lower_the_estimate_only_slowly():
         ([(0, 1), (0, 1), (1, 2)], True),
         ([(0, 1), (1, 2)], False),  # too few
         ([(0, 1)] * 10, False),  # one pause
-        ([(0, 1), (1, 2), (2, 2.1), (3, 4)], False),  # not in a row
+        ([(0, 1), (0, 2), (2, 2.1), (0, 3), (0, 4)], True),  # mostly
+        ([(0, 1), (1, 1.1), (1, 2), (2, 2.1), (2, 3)], False),  # only every other one
         ([(0, 0.45), (1, 1.45), (2, 2.45)], False),  # not by enough
     ],
 )

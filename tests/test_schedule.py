@@ -15,6 +15,7 @@ from seatgate.errors import Refusal
 from seatgate.scheduling import shared_calls
 from seatgate.scheduling.count_limiter import CostlyKeys
 from seatgate.scheduling.jobs import Job, Siblings
+from seatgate.scheduling.outliers import time_silence
 from seatgate.scheduling.retries import RetryBudget, candidates, reason_to_give_up
 from seatgate.scheduling.schedule import Schedule
 from seatgate.scheduling.shared_calls import GRACE_SECONDS, KEEP_SECONDS, SharedCalls
@@ -24,12 +25,14 @@ STATES = itertools.count()
 
 def job(key="a", tokens=100, weight=1.0, state=None, siblings=None, model="old"):
     state_json = state or b'"%d"' % next(STATES)
-    call = Call(state_json, b"{}", ("q",), Size(tokens, tokens, 0, tokens), None)
+    call = Call(state_json, b"{}", {"q": ()}, Size(tokens, tokens, 0, tokens), None)
     return Job(call, model, key, weight, None, siblings or Siblings(), submissions={"a caller"})
 
 
 def fleet_of(names):
     replicas = tuple(Replica(ReplicaConfig(name), "model") for name in names)
+    for replica in replicas:
+        replica.health.down = None
     return FleetState(
         replicas, dict.fromkeys(replicas, "old"), frozenset(), dict.fromkeys(replicas)
     )
@@ -141,6 +144,68 @@ def test_a_suspect_gets_calls_only_when_it_is_the_last_even_if_it_read_the_state
     assert places(box.add(*[job(state=b"7") for _ in range(3)])) == "BB"
     box.fleet = replace(box.fleet, models={first: "old"})
     assert places(box.grant()) == "A"
+
+
+def test_a_late_replica_gets_no_more_calls_until_it_answers():
+    box = Box("AB", max_calls=2)
+    box.add(job())
+    first, _ = box.fleet.replicas
+    first.pace.learn(100, 0.5)
+    assert not time_silence(first, box.schedule.load(first), box.fleet, 1.0)
+    assert places(box.add(job(), job(), job())) == "BB"
+    assert places(box.finish()) == "A"
+
+
+def test_only_silence_with_calls_in_flight_makes_a_replica_stuck():
+    box = Box(max_calls=2)
+    (replica,) = box.fleet.replicas
+    load = box.schedule.load(replica)
+
+    def stuck(seconds):
+        return time_silence(replica, load, box.fleet, seconds)
+
+    assert not stuck(100)
+    box.add(job(), job())
+    assert not stuck(4)
+    box.finish()
+    assert [stuck(4), stuck(4), stuck(4)] == [False, True, False]
+    replica.health.gone("dead")
+    assert not stuck(100)
+    replica.health.probe_passed(None)
+    assert not stuck(4)
+
+
+def test_a_key_owes_nothing_for_what_it_was_served_while_nobody_waited():
+    box = Box()
+    box.add(job("early", 50_000))
+    box.finish()
+    ((started, _),) = box.add(job("other"), job("other"), job("early"))
+    assert started.key == "early"
+
+
+def test_only_the_latest_states_are_remembered(monkeypatch):
+    monkeypatch.setattr("seatgate.scheduling.schedule.REMEMBERED_STATES", 3)
+    box = Box("AB", max_calls=100)
+
+    def goes_to(state):
+        where = places(box.add(job(state=state)))
+        box.finish(-1)
+        return where
+
+    box.add(job())  # so that the next two go to B
+    assert [goes_to(b"1"), goes_to(b"2")] == ["B", "B"]
+    box.finish()
+    assert [goes_to(state) for state in (b"1", b"3", b"4", b"1", b"2")] == [*"BAABA"]
+
+
+def test_a_removed_replicas_load_is_kept_only_while_it_has_calls():
+    box = Box("AB")
+    box.add(job(), job())
+    first, second = box.fleet.replicas
+    box.finish()
+    assert (first.busy, second.busy) == (False, True)
+    box.schedule.keep_only(())
+    assert list(box.schedule.loads) == [second]
 
 
 def test_a_call_goes_only_to_replicas_of_its_model():

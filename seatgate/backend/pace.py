@@ -12,7 +12,7 @@ SLOW_GPU_TOKEN_SECONDS = 1e-4
 STUCK_FACTOR = 3
 SLOW_FACTOR = 4
 SLOW_MARGIN_SECONDS = 0.1  # less than this is noise, whatever the ratio
-SLOW_CALLS_IN_A_ROW = 3
+SLOW_CALLS = 3  # more than quick ones
 # The estimate rises quickly and falls slowly, so that cached records do not make others look slow.
 RISE, FALL = 0.3, 0.05
 
@@ -44,11 +44,14 @@ class Pace:
         larger = [each for each in self._usual if each > size]
         return self._usual[min(larger)] if larger else None
 
+    def is_late(self, tokens: int, others: Iterable["Pace"], silent_seconds: float) -> bool:
+        """Whether it has answered nothing for longer than a whole call usually takes."""
+        usual = self._expected(tokens, others)
+        return usual is not None and silent_seconds > usual + SLOW_MARGIN_SECONDS
+
     def patience(self, tokens: int, others: Iterable["Pace"]) -> float:
         """How long the replica may answer nothing under this load before it counts as stuck."""
-        usual = self.usual_seconds(tokens)
-        if usual is None:
-            usual = _quickest(others, tokens)
+        usual = self._expected(tokens, others)
         if usual is None:
             guess = MIN_PATIENCE_SECONDS + tokens * SLOW_GPU_TOKEN_SECONDS
             return min(guess, MAX_FIRST_PATIENCE_SECONDS)
@@ -62,16 +65,21 @@ class Pace:
         if usual is None:
             return False
         if not is_slow(ended - started, usual):
-            self._slow_calls = 0
+            self._slow_calls = max(0, self._slow_calls - 1)
             return False
         if self._slow_calls == 0:
             self._first_slow_end = ended
         self._slow_calls += 1
-        # One pause delays every call in flight, so a call that began after it must be slow too.
-        if self._slow_calls < SLOW_CALLS_IN_A_ROW or started < self._first_slow_end:
+        # One pause delays every call in flight, but a sound replica then ends them all in its
+        # usual time.
+        if self._slow_calls < SLOW_CALLS or ended - self._first_slow_end <= usual:
             return False
         self._slow_calls = 0
         return True
+
+    def _expected(self, tokens: int, others: Iterable["Pace"]) -> float | None:
+        own = self.usual_seconds(tokens)
+        return _quickest(others, tokens) if own is None else own
 
 
 def _quickest(paces: Iterable[Pace], tokens: int) -> float | None:

@@ -36,6 +36,7 @@ class Load:
         self.peak_calls = 0  # since the peaks were last reset
         self.busy = BusyClock()
         self.silent_seconds = 0.0  # with calls in flight, since the last answer
+        self.late = False  # it has been silent for unusually long, though not yet stuck
         self._tokens_by_key: Counter[str] = Counter()
         self._finished_tokens = 0
 
@@ -81,3 +82,4 @@ class Load:
         self.capacity.release(job.call, job.key, now, answered)
         if answered:
             self.silent_seconds = 0.0
+            self.late = False

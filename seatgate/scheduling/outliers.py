@@ -28,12 +28,16 @@ def time_silence(replica: Replica, load: Load, fleet: FleetState, seconds: float
     """Count `seconds` more without an answer, and say whether the replica is stuck."""
     if replica.health.problem:
         load.silent_seconds = 0.0
-    elif load.attempts:
-        load.silent_seconds += seconds
-        if load.silent_seconds > _patience(replica, load, fleet):
-            load.silent_seconds = 0.0
-            return True
-    return False
+    if replica.health.problem or not load.attempts:
+        load.late = False
+        return False
+    load.silent_seconds += seconds
+    peers = [peer.pace for peer in fleet.peers(replica)]
+    load.late = replica.pace.is_late(load.tokens, peers, load.silent_seconds)
+    if load.silent_seconds <= _patience(replica, load, fleet):
+        return False
+    load.silent_seconds = 0.0
+    return True
 
 
 def lost_attempts(replica: Replica, load: Load, fleet: FleetState, now: float) -> list[Attempt]:

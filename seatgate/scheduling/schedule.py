@@ -68,13 +68,18 @@ class Schedule:
                 break
             if not job.submissions:  # it only keeps its place for a retry
                 continue
-            wanted = [each for each in candidates(job, fleet) if each in open_replicas]
+            wanted = [each for each in self._punctual(job, fleet) if each in open_replicas]
             fitting = [each for each in wanted if self.load(each).capacity.fits(job.call, job.key)]
             if fitting:
                 return job, self._choose(job, fitting)
             # Nobody overtakes it on a replica that it waits for, or small calls would starve it.
             open_replicas.difference_update(wanted)
         return None
+
+    def _punctual(self, job: Job, fleet: FleetState) -> list[Replica]:
+        """A late replica may be freezing. Feeding it would leave the sound ones without work."""
+        replicas = candidates(job, fleet)
+        return [each for each in replicas if not self.load(each).late] or replicas
 
     def _choose(self, job: Job, fitting: list[Replica]) -> Replica:
         if len(fitting) == 1:
