@@ -3,6 +3,8 @@
 import ast
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 
 from rig import ROOT
 
@@ -14,12 +16,9 @@ LEVEL = {part: level for level, part in enumerate(LAYERS)}
 
 
 def imports(package):
-    """(file, dotted name) for whatever runs; an import for type checking alone does not."""
+    """(file, dotted name) for every import, also inside a function or for typing alone."""
     for path in (ROOT / package).rglob("*.py"):
         tree = ast.parse(path.read_text())
-        tree.body = [
-            node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")
-        ]
         for node in ast.walk(tree):
             if isinstance(node, (ast.Import, ast.ImportFrom)):
                 prefix = (
@@ -52,6 +51,16 @@ def test_each_part_imports_only_from_layers_below_it():
     assert [
         (user, used) for user, used in edges if user != used and LEVEL[used] >= LEVEL[user]
     ] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = defaultdict(set)
+    for path, name in imports("seatgate"):
+        module = ".".join(["seatgate", *path.with_suffix("").parts]).removesuffix(".__init__")
+        is_module = (ROOT / name.replace(".", "/")).with_suffix(".py").exists()
+        graph[module].add(name if is_module else name.rpartition(".")[0])
+    assert "seatgate.app.pipeline" in graph["seatgate.app.routes"]
+    TopologicalSorter(graph).prepare()  # raises CycleError, which names the circle
 
 
 def test_importing_opens_no_socket_and_starts_no_thread():

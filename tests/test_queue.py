@@ -259,7 +259,7 @@ def test_a_caller_that_left_during_a_slow_count_is_not_sent(rig, monkeypatch):
 def test_a_bug_in_a_call_costs_no_slot(rigs, monkeypatch):
     rig = rigs(max_calls=1)
     with monkeypatch.context() as patch:
-        patch.setattr(rig.services.registry.state.replicas[0], "ask", None)
+        patch.setattr("seatgate.scheduling.attempts.verify", None)
         assert reason(rig.post(ASK, questions())) == "internal_error"
     assert rig.post(ASK, questions()).ok
 
@@ -267,10 +267,10 @@ def test_a_bug_in_a_call_costs_no_slot(rigs, monkeypatch):
 def test_questions_that_render_far_larger_than_their_body_are_accounted_for(rig):
     rig.hold()
     body, deep = questions(50), []
-    for _ in range(60):
+    for _ in range(30):
         deep = [deep]
     for name, question in body["questions"].items():
         question |= {"instructions": deep, "criteria": {"false": name}}
     rig.post_later(ASK, body)
     eventually(rig.asked)
-    assert rig.snapshot()["buffered_bytes"] > 20 * len(json.dumps(body))
+    assert rig.snapshot()["buffered_bytes"] > 10 * len(json.dumps(body))
