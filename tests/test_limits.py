@@ -1,6 +1,7 @@
 """The rules of quotas, budgets and the in-flight limit, on a fake clock and without a gateway."""
 
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import UTC, date, datetime, timedelta
@@ -33,7 +34,7 @@ def clock():
 
 @pytest.fixture
 def quotas(clock):
-    return Quotas(clock, clock)
+    return Quotas(lambda: clock.now - 1e9, clock)  # the two clocks never agree
 
 
 def key_with(name="a", **limits):
@@ -262,7 +263,27 @@ def test_headers_give_each_limit_what_is_left_and_when_it_is_whole(quotas, clock
     assert quotas.headers(key_with()) == {}
 
 
-def test_a_budget_holds_exactly_under_parallel_work(quotas):
+def test_counting_work_after_a_pause_is_not_refilled_by_that_pause(quotas, clock):
+    key = key_with(tpm=60)
+    spend(quotas, key, 10)
+    clock.now += 30
+    quotas.charge_tokens(key, 20, held=False)
+    assert left(quotas, key, "tokens") == 40
+
+
+def test_only_one_of_many_parallel_holds_gets_the_last_tokens(clock):
+    def slow_clock():
+        time.sleep(0.01)  # lets the other threads in, if anything does
+        return clock.now
+
+    quotas = Quotas(slow_clock, clock)
+    key = key_with(tpm=1000, tokens_per_day=100)
+    with ThreadPoolExecutor(8) as threads:
+        holds = [threads.submit(quotas.hold_tokens, key, 60) for _ in range(8)]
+    assert [hold.exception() for hold in holds].count(None) == 1
+
+
+def test_charges_add_up_exactly_under_parallel_work(quotas):
     key = key_with(tokens_per_day=50_000)
 
     def work(seed):

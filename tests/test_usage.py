@@ -190,6 +190,22 @@ def test_a_failed_save_is_tried_again_with_nothing_lost(path, start, monkeypatch
     assert running.event_names() == ["usage_not_saved", "usage_saved_again"]
 
 
+def test_a_file_that_can_only_be_read_restores_budgets_and_stays_reported(path, start, monkeypatch):
+    attempts = []
+
+    def read_only(_file, hours):
+        attempts.append(hours)
+        raise SetupError("the file is read-only")
+
+    UsageFile(path).add_hours({(int(NOW) // 3600 * 3600, "a"): Counts(1, 1, 30, 0)})
+    monkeypatch.setattr(UsageFile, "add_hours", read_only)
+    running = start(path)
+    assert running.usage.problem == "the file is read-only"
+    eventually(lambda: len(attempts) > 2)
+    assert running.restored == [("a", TODAY, 30)]
+    assert running.event_names() == ["usage_not_saved"]
+
+
 def test_a_missing_folder_is_reported_at_the_start(tmp_path, start):
     running = start(tmp_path / "later" / "usage.db")
     assert "folder exists" in running.usage.problem

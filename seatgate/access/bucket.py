@@ -25,7 +25,7 @@ class Bucket:
         self._used += amount
 
     def give_back(self, amount: int) -> None:
-        self._used = max(0.0, self._used - amount)
+        self._used -= amount  # the next refill keeps it from going below zero
 
     def _refill(self, per_minute: int, now: float) -> None:
         self._used = max(0.0, self._used - (now - self._refilled_at) * per_minute / 60)

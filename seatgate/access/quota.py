@@ -128,21 +128,6 @@ class Quotas:
                 headers |= _limit_headers(f"tokens-{period.unit}", budget, left, until_renewed)
         return headers
 
-    def spend(self, name: str, unit: str, amount: int, per_minute: int | None) -> None:
-        key = Key(name, "sha256:" + "0" * 64, rpm=per_minute, tpm=per_minute)
-        if unit == "tokens":
-            self.hold_tokens(key, amount)
-            return
-        for _ in range(amount):
-            self.take_request(Key(name, key.digest, rpm=per_minute))
-
-    def refund(self, name: str, unit: str, amount: int) -> None:
-        with self._lock:
-            getattr(self._accounts[name], unit).give_back(amount)
-
-    def keep_only(self, names: set[str]) -> None:
-        pass
-
 
 def _limit_headers(unit: str, limit: int, left: int, reset_seconds: float) -> dict[str, str]:
     return {
