@@ -15,9 +15,11 @@ import pytest
 from rig import ASK, PATIENCE, TOKEN, eventually, questions, reason
 
 from seatgate.web import connection, framing
+from seatgate.wire.decode import MAX_BODY_BYTES
 
 BODY = json.dumps(questions()).encode()
 AUTH = f"Authorization: Bearer {TOKEN}\r\n"
+SMALL_BODIES = {"max_buffered_mib": 16}  # which limits a body to 4 MiB
 HOST = "Host: gateway\r\n"
 LIVE = f"GET /health/live HTTP/1.1\r\n{HOST}\r\n".encode()
 
@@ -67,8 +69,9 @@ def test_an_unread_body_is_never_taken_for_a_request(rig, line):
     assert received.count(b"HTTP/1.1 ") == 1 and b"Connection: close" in received
 
 
-def test_the_refusal_of_a_large_upload_arrives(rig):
-    response = rig.post(ASK, data=bytes(10 << 20))
+def test_the_refusal_of_a_large_upload_arrives(rigs):
+    rig = rigs(**SMALL_BODIES)
+    response = rig.post(ASK, data=bytes(MAX_BODY_BYTES + 1))
     assert (response.status_code, response.json()["error"]) == (413, "body over 4 MiB")
     assert rig.post(ASK, data=bytes(10 << 20), key=None).status_code == 401
     assert rig.post(ASK, data=BODY.ljust(4 << 20)).ok
@@ -160,7 +163,8 @@ def test_every_valid_framing_gives_the_same_answer(rig):
 
 
 @pytest.mark.parametrize("encoding", framing.ENCODINGS)
-def test_the_limit_applies_after_decoding(rig, encoding):
+def test_the_limit_applies_after_decoding(rigs, encoding):
+    rig = rigs(**SMALL_BODIES)
     compress = (
         gzip.compress if encoding == "gzip" else pytest.importorskip("compression.zstd").compress
     )
@@ -272,7 +276,7 @@ def test_tls_is_served_past_silent_clients_and_its_certificate_reloads(rigs, tmp
         subprocess.run([*command.split(), *names], check=True, capture_output=True)
 
     new_certificate()
-    rig = rigs(tls_cert=cert, tls_key=key)
+    rig = rigs(tls_cert=cert, tls_key=key, **SMALL_BODIES)
     with rig.connect(), rig.connect() as plain:
         plain.sendall(LIVE)
         assert rig.url.startswith("https://") and rig.post(ASK, questions(), verify=cert).ok

@@ -21,7 +21,6 @@ IDLE_SECONDS = 60.0  # longer than the official SDK keeps a connection, so the c
 HEAD_SECONDS = 10.0
 BODY_SECONDS = 30.0
 WRITE_SECONDS = 60.0
-LINGER_SECONDS = 2.0
 LINGER_BYTES = 64 << 20  # more than the largest body, so that any refusal of one arrives
 ANONYMOUS_REQUESTS_A_SECOND = 500
 _HANG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
@@ -163,7 +162,7 @@ class Connection:
     def _linger(self) -> None:
         """Discard unread bytes. Closing over them is a reset, which can destroy the reply."""
         self._sock.shutdown(socket.SHUT_WR)
-        self._io.allow(LINGER_SECONDS)
+        self._io.allow(BODY_SECONDS)
         discarded = 0
         while discarded < LINGER_BYTES:
             data = self._stream.read1(1 << 16)
