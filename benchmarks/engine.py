@@ -7,7 +7,7 @@ vLLM's own counters, and depend little on the hardware. Times depend on nothing 
 import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -245,7 +245,7 @@ def _random_shapes(seed: int) -> tuple[Shape, ...]:
 
 def run(bench: Bench) -> None:
     stack = Stack(bench)
-    parts = {
+    parts: dict[str, Callable[[], None]] = {
         "usual": partial(stack.under_load, USUAL),
         "long": partial(stack.under_load, LONG_QUESTIONS),
         "random": partial(stack.under_load, _random_shapes(bench.args.seed)),

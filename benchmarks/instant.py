@@ -30,7 +30,7 @@ class Backend:
         self._renderer = Renderer(Settings(shim_file=args.shim_file, serve_config=args.config))
         self._model = json.loads(args.config.read_text())["model"]
         self._vllm = args.vllm
-        self._hold = args.hold
+        self._hold: float = args.hold
         self._free_at = [0.0] * min(args.slots, 4096)
 
     def answer(self, path: bytes, body: dict[str, Any]) -> tuple[dict[str, Any], float]:

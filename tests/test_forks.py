@@ -101,10 +101,9 @@ def test_after_its_primers_a_calls_prompts_all_start_in_one_step():
     [
         pytest.param(700, short_questions(3), 0, 1, id="a stall"),
         pytest.param(25_000, short_questions(16), 0, 0, id="a stall between full steps"),
-        pytest.param(700, [text(1, 600), text(2, 600)], 0, 1, id="a short second reading"),
-        pytest.param(8000, [text(1, 600), text(2, 600)], 1, 1, id="a long second reading"),
+        pytest.param(700, [text(1, 600), text(2, 600)], 1, 1, id="a second reading"),
         pytest.param(
-            700, [text(n // 2, 600) + [n] for n in range(16)], 2, 2, id="a stall for each pair"
+            700, [[*text(n // 2, 600), n] for n in range(16)], 2, 2, id="a stall for each pair"
         ),
     ],
 )

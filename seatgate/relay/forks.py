@@ -8,23 +8,22 @@ whole block. So wherever prompts share whole blocks and then part, at a *fork*, 
 - A second reading. If the first prompt runs on into another block, it saves its state too late for
   the others, and what they share is computed again.
 
-A *primer* is the shared blocks and one more token, sent ahead. It ends both, but the call must wait
-for it. Forks can follow one another (the state, then a rubric, then a question that is asked with
-its options in two orders), so they are primed in *rounds*, the earliest first.
+A *primer* is the shared blocks and one more token, sent ahead. It ends both. Forks can follow one
+another (the state, then a rubric, then a question that is asked with its options in two orders), so
+they are primed in *rounds*, the earliest first.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from seatgate.admission.count import common_length
+from seatgate.admission.sizes import common_length
 
 MAX_ROUNDS = 3
 # Costs are in tokens. These were measured on an H100; a slower GPU gains less and risks less.
 STEP_TOKENS = 3000  # what the least step costs
 FULL_STEP_TOKENS = 8192  # a call with this much to compute for each stall fills its steps anyway
-ROUND_STEPS = 2  # a primer takes one step for its blocks and one for its last token
-BUSY_CALLS = 4  # from this many other calls on, they share a primer's steps and suffer a stall
+BUSY_CALLS = 2  # with fewer other calls than this, a round adds a step that nobody shares
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def worth_priming(rounds: list[list[Fork]], work: int, other_calls: int) -> list
         if work < stalls * FULL_STEP_TOKENS:
             gain += len(forks) * STEP_TOKENS
         if not busy:
-            gain -= ROUND_STEPS * STEP_TOKENS
+            gain -= STEP_TOKENS
         if gain > best_gain:
             best_gain = gain
             best_rounds = count

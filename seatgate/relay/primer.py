@@ -1,18 +1,29 @@
-"""Sending primers to one vLLM. forks.py says what they are and when they pay."""
+"""Sending primers to one vLLM. forks.py says what they are and when they pay.
+
+A primer need not be finished before its questions are sent. It only must not start in the same
+step as they do, so it gets a head start of about one step. It also gets a better priority than
+they have, or vLLM would put them straight behind it again.
+"""
 
 import threading
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from functools import partial
 
 from seatgate.admission.call import Call, Prompts
 from seatgate.backend.replica import Replica
 from seatgate.relay.flights import Flights
-from seatgate.relay.forks import Fork, find_rounds, worth_priming
+from seatgate.relay.forks import FULL_STEP_TOKENS, Fork, find_rounds, worth_priming
 from seatgate.relay.priority import read_prompts
-from seatgate.relay.waiting import wait_for
 from seatgate.web.client import Cancel, Cancelled, TransportError
+from seatgate.web.threads import Threads
 
+HEAD_START_SHARE = 0.3  # of the time that primers have lately taken, which is three or four steps
+MAX_HEAD_START_SECONDS = 2.0
+FIRST_GUESS_SECONDS = 0.2
+NEWEST_WEIGHT = 0.2  # in the average of those times
+PRIORITY_LEAD = 2 * FULL_STEP_TOKENS  # priorities count tokens
 # A busy vLLM keeps a saved state about this long. A wrong guess costs speed, never an answer.
 REMEMBER_SECONDS = 10.0
 REMEMBERED_FORKS = 4096
@@ -22,94 +33,102 @@ REMEMBERED_FORKS = 4096
 class _Round:
     """Forks whose states one call has vLLM save: by primers, or else by its own questions."""
 
-    forks: list[Fork]
-    priority: int
-    began: float
-    over: threading.Event = field(default_factory=threading.Event)
+    claimed_at: float
+    forks: list[Fork] = field(default_factory=list)
+    ahead: threading.Event = field(default_factory=threading.Event)  # questions may follow
 
 
 class Primer:
     def __init__(self, replica: Replica, flights: Flights, seconds: float) -> None:
-        """`seconds` is how long a round may take before the call goes on without it."""
+        """`seconds` is how long vLLM may take to answer."""
         self._replica = replica
         self._flights = flights
         self._seconds = seconds
+        self._threads = Threads("primer")
         self._lock = threading.Lock()
         self._rounds: OrderedDict[int, _Round] = OrderedDict()  # by fork, the oldest first
+        self._usual_seconds = FIRST_GUESS_SECONDS
         self.sent = 0
         self.failed = 0
 
     def prime(self, call: Call, priority: int, cancel: Cancel) -> None:
-        """Return when the call's questions may go. Raises nothing but Cancelled."""
+        """Return when the call's questions may go. A primer's failure is only counted."""
         block = self._replica.engine.block_tokens
         prompts = call.prompts
         if block is None or prompts is None or call.two_way or call.size.largest <= block:
             return
         tails = [prompts.tails[tail] for tail in call.tails]
         found = find_rounds(len(prompts.head_ids), tails, block)
-        theirs, ours, saved_tokens = self._claim(prompts, found, priority)
-        work = call.size.work - saved_tokens
         other_calls = sum(1 for each in self._flights.calls() if each.prompts is not prompts)
-        chosen = len(worth_priming([each.forks for each in ours], work, other_calls))
-        for skipped in ours[chosen:]:
-            skipped.over.set()
+        theirs, ours = self._claim(prompts, found)
         try:
             for other in theirs:
-                if other.priority <= priority:  # never wait for a call that vLLM serves after us
-                    wait_for(other.over, cancel)
-            for each in ours[:chosen]:
-                self._send(prompts, each, cancel)
-                each.over.set()
-        except Cancelled:
-            self._forget(ours)
-            raise
-        except TransportError:
-            self.failed += 1
+                other.ahead.wait()
+            chosen = worth_priming([each.forks for each in ours], call.size.work, other_calls)
+            for forks, claim in zip(chosen, ours, strict=False):
+                self._send_ahead(prompts, forks, priority - PRIORITY_LEAD, cancel)
+                claim.ahead.set()
         finally:
-            for each in ours:
-                each.over.set()
+            for claim in ours:
+                claim.ahead.set()
 
-    def _claim(
-        self, prompts: Prompts, found: list[list[Fork]], priority: int
-    ) -> tuple[set[_Round], list[_Round], int]:
-        """The rounds that earlier calls see to, those left to this one, and the tokens spared."""
+    def _claim(self, prompts: Prompts, found: list[list[Fork]]) -> tuple[set[_Round], list[_Round]]:
+        """The rounds that earlier calls see to, and those that are left to this one."""
         now = time.monotonic()
         theirs = set()
         ours = []
-        saved_tokens = 0
         with self._lock:
             self._expire_locked(now)
             for forks in found:
-                new = _Round([], priority, now)
+                new = _Round(now)
                 for fork in forks:
                     owner = self._rounds.setdefault(_identity(prompts, fork), new)
                     if owner is new:
                         new.forks.append(fork)
                     else:
                         theirs.add(owner)
-                        saved_tokens = max(saved_tokens, fork.tokens)
                 if new.forks:
                     ours.append(new)
-        return theirs, ours, saved_tokens
+        return theirs, ours
 
     def _expire_locked(self, now: float) -> None:
         while self._rounds:
             oldest = next(iter(self._rounds.values()))
-            if len(self._rounds) < REMEMBERED_FORKS and now - oldest.began < REMEMBER_SECONDS:
+            if len(self._rounds) < REMEMBERED_FORKS and now - oldest.claimed_at < REMEMBER_SECONDS:
                 return
             self._rounds.popitem(last=False)
 
-    def _forget(self, rounds: list[_Round]) -> None:
-        with self._lock:
-            for key in [key for key, owner in self._rounds.items() if owner in rounds]:
-                del self._rounds[key]
-
-    def _send(self, prompts: Prompts, round_: _Round, cancel: Cancel) -> None:
+    def _send_ahead(
+        self, prompts: Prompts, forks: list[Fork], priority: int, cancel: Cancel
+    ) -> None:
         # vLLM keeps the state before a prompt's last token, so a primer runs one past its blocks.
-        primers = [[*prompts.head_ids, *fork.tail][: fork.tokens + 1] for fork in round_.forks]
+        primers = [[*prompts.head_ids, *fork.tail][: fork.tokens + 1] for fork in forks]
+        done = threading.Event()
+        try:
+            self._threads.run(partial(self._send, primers, priority, cancel, done))
+        except RuntimeError:  # the system is out of threads
+            self.failed += len(primers)
+            return
+        done.wait(min(HEAD_START_SHARE * self._usual_seconds, MAX_HEAD_START_SECONDS))
+
+    def _send(
+        self, primers: list[list[int]], priority: int, cancel: Cancel, done: threading.Event
+    ) -> None:
         replica = self._replica
+        started = time.monotonic()
         self.sent += len(primers)
-        read_prompts(replica.vllm, replica.model, primers, round_.priority, self._seconds, cancel)
+        try:
+            read_prompts(replica.vllm, replica.model, primers, priority, self._seconds, cancel)
+        except Cancelled:
+            pass
+        except TransportError:
+            self.failed += len(primers)
+        else:
+            self._usual_seconds += NEWEST_WEIGHT * (
+                time.monotonic() - started - self._usual_seconds
+            )
+        finally:
+            done.set()
 
 
 def _identity(prompts: Prompts, fork: Fork) -> int:

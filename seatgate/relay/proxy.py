@@ -50,6 +50,8 @@ class Relay:
             return self._forward(request, body, [])
         text = fields.pop("prompt")
         owners, ids = self._flights.match(request.path, text)
+        if path == COMPLETIONS:
+            self._pool.asked(owners)
         if not self._audit.trusted:
             return self._forward(request, body, owners)
         if not owners and self._flights.is_unwanted(request.path, text):
@@ -60,10 +62,7 @@ class Relay:
         if ids and not any(map(fields.get, _TEXT_OPTIONS)):
             self.reused += 1
             body = b'{"prompt":[%s],%s' % (ids, json.dumps(fields)[1:].encode())
-        reply = self._forward(request, body, owners)
-        if owners:
-            self._pool.answered(owners[0])
-        return reply
+        return self._forward(request, body, owners)
 
     def _plain_text(self, body: bytes) -> dict[str, Any] | None:
         """The request's fields, if it has its prompt tokenized exactly as admission does."""

@@ -34,7 +34,7 @@ class Relays:
         if sender:
             response = sender.send(call, priority, cancel)
         else:
-            response = replica.ask(call.body(), self._seconds, cancel)
+            response = replica.ask(call.body_parts(), self._seconds, cancel)
         self.audit.offer(replica, call.prompts)
         return response
 

@@ -11,8 +11,6 @@ from seatgate.relay.shim_pool import ShimPool
 from seatgate.web.client import Cancel, Response
 from seatgate.web.server import listen
 
-PRIMER_SHARE = 0.25  # of a call's time, so that a primer that hangs costs little
-
 
 class Sender:
     def __init__(self, replica: Replica, port: int, audit: Audit, seconds: float) -> None:
@@ -21,7 +19,7 @@ class Sender:
         self._seconds = seconds
         self._flights = Flights()
         self._pool = ShimPool()
-        self._primer = Primer(replica, self._flights, seconds * PRIMER_SHARE)
+        self._primer = Primer(replica, self._flights, seconds)
         self._relay = Relay(replica, self._flights, self._pool, audit, seconds)
         self._server = RelayServer(listen("127.0.0.1", port), self._relay, self._flights)
         self._server.start()
@@ -33,9 +31,9 @@ class Sender:
     def send(self, call: Call, priority: int, cancel: Cancel) -> Response:
         with self._flights.flying(call, priority) as flight:
             self._primer.prime(call, priority, cancel)
-            with self._pool.turn(flight, len(call.question_ids), priority, cancel):
+            with self._pool.turn(flight, cancel):
                 flight.sent = True
-                return self._replica.ask(call.body(), self._seconds, cancel)
+                return self._replica.ask(call.body_parts(), self._seconds, cancel)
 
     def figures(self) -> dict[str, int | None]:
         return {

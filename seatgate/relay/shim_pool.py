@@ -2,73 +2,76 @@
 
 The shim asks a call's questions from one pool of threads, first come, first served, and a question
 holds its thread until vLLM answers. A flood that queued there would hold up every later call,
-whatever its priority. So a call goes to the shim only while a thread is free.
+whatever its priority. The shim does not say how many threads it has. But a question that has not
+reached the relay has no thread yet, so a call goes to the shim only while few are in that state.
 """
 
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from seatgate.relay.waiting import wait_for
-from seatgate.web.client import Cancel
+from seatgate.relay.flights import Flight
+from seatgate.web.client import Cancel, Cancelled
 
-SHIM_THREADS = 64  # the vendor's default for SHIM_QUESTION_THREADS
+FEW_QUESTIONS = 16
+# This many questions may always go, which matters where we cannot recognise them at the relay.
+USUAL_THREADS = 64
 
 
-@dataclass
-class _Waiter:
+@dataclass(eq=False)
+class _Turn:
     questions: int
-    priority: int
-    admitted: threading.Event = field(default_factory=threading.Event)
+    wake: threading.Event = field(default_factory=threading.Event)
 
 
 class ShimPool:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._waiting: dict[Hashable, _Waiter] = {}  # in order of arrival
-        self._unanswered: dict[Hashable, int] = {}
-        self._taken = 0
-
-    @property
-    def waiting(self) -> int:
-        return len(self._waiting)
+        self._waiting: dict[Flight, _Turn] = {}  # in order of arrival
+        self._unasked_by_flight: dict[Flight, int] = {}
+        self._unasked = 0
+        self._in_shim = 0
 
     @contextmanager
-    def turn(self, call: Hashable, questions: int, priority: int, cancel: Cancel) -> Iterator[None]:
+    def turn(self, flight: Flight, cancel: Cancel) -> Iterator[None]:
         """Wait until the call may go to the shim. Raises Cancelled."""
-        waiter = None
+        turn = _Turn(len(flight.call.question_ids))
+        if turn.questions == 1:  # the shim asks a lone question without its pool
+            yield
+            return
         with self._lock:
-            if questions == 1:
-                pass  # the shim asks a lone question without its pool
-            elif self._taken < SHIM_THREADS:
-                self._take_locked(call, questions)
-            else:
-                waiter = self._waiting[call] = _Waiter(questions, priority)
+            self._waiting[flight] = turn
+            self._admit_locked()
         try:
-            if waiter:
-                wait_for(waiter.admitted, cancel)
+            if not turn.wake.is_set():
+                with cancel.watching(turn.wake.set):
+                    turn.wake.wait()
+            if cancel.cancelled:
+                raise Cancelled
             yield
         finally:
             with self._lock:
-                self._waiting.pop(call, None)
-                self._free_locked(self._unanswered.pop(call, 0))
+                if self._waiting.pop(flight, None) is None:
+                    self._unasked -= self._unasked_by_flight.pop(flight)
+                    self._in_shim -= turn.questions
+                    self._admit_locked()
 
-    def answered(self, call: Hashable) -> None:
-        """One of the call's questions needs its thread no more."""
+    def asked(self, owners: list[Flight]) -> None:
+        """A question of one of these calls has reached the relay."""
         with self._lock:
-            if self._unanswered.get(call):
-                self._unanswered[call] -= 1
-                self._free_locked(1)
+            for flight in owners:
+                if self._unasked_by_flight.get(flight):
+                    self._unasked_by_flight[flight] -= 1
+                    self._unasked -= 1
+                    self._admit_locked()
+                    return
 
-    def _take_locked(self, call: Hashable, questions: int) -> None:
-        self._unanswered[call] = questions
-        self._taken += questions
-
-    def _free_locked(self, threads: int) -> None:
-        self._taken -= threads
-        while self._waiting and self._taken < SHIM_THREADS:
-            call = min(self._waiting, key=lambda each: self._waiting[each].priority)
-            waiter = self._waiting.pop(call)
-            self._take_locked(call, waiter.questions)
-            waiter.admitted.set()
+    def _admit_locked(self) -> None:
+        while self._waiting and (self._unasked < FEW_QUESTIONS or self._in_shim < USUAL_THREADS):
+            flight = min(self._waiting, key=lambda each: each.priority)
+            turn = self._waiting.pop(flight)
+            self._unasked_by_flight[flight] = turn.questions
+            self._unasked += turn.questions
+            self._in_shim += turn.questions
+            turn.wake.set()

@@ -7,9 +7,9 @@ that it has lately shown. A limit that the operator has set takes the place of t
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from seatgate.admission.call import Call
-from seatgate.backend.replica import Replica
 from seatgate.config import Settings
 
 WORK_SECONDS = 1.0
@@ -33,14 +33,13 @@ class _Sent:
 
 
 class Capacity:
-    def __init__(self, settings: Settings, replica: Replica) -> None:
-        self._replica = replica
+    def __init__(self, settings: Settings, replica: object = None) -> None:
         self._set_calls = settings.max_calls
         self._set_tokens = settings.max_tokens_in_flight
         self._sent: dict[Call, _Sent] = {}
         self._work = 0  # the calls' weights in the queue, which is what the setting limits
         self._tokens = 0  # what vLLM must compute for them
-        self._tokens_by_key: Counter[str] = Counter()
+        self._work_by_key: Counter[str] = Counter()
         self._readers: Counter[object] = Counter()  # the calls in flight for each request
         self._computed = 0
         self._speed = 0.0  # tokens a second
@@ -74,20 +73,23 @@ class Capacity:
             return True
         if calls >= self.max_calls:
             return False
-        return bool(self._set_tokens) or calls < MIN_CALLS or self._has_room(call)
+        if self._set_tokens or calls < MIN_CALLS:
+            return True
+        # The last call in may pass the budget, or a long one would wait for an empty engine.
+        return self._tokens < self.max_tokens
 
     def add(self, call: Call, key: str, now: float) -> None:
         own_tokens = self._own_tokens(call)
         self._tokens += own_tokens + self._unread_state(call)
         self._readers[call.prompts] += 1
-        self._tokens_by_key[key] += call.size.work
+        self._work_by_key[key] += call.size.work
         self._work += call.size.work
         self._sent[call] = _Sent(own_tokens, now, self._computed)
 
     def release(self, call: Call, key: str, now: float, answered: bool) -> None:
         sent = self._sent.pop(call)
         self._work -= call.size.work
-        _subtract(self._tokens_by_key, key, call.size.work)
+        _subtract(self._work_by_key, key, call.size.work)
         _subtract(self._readers, call.prompts, 1)
         tokens = sent.own_tokens + self._unread_state(call)
         self._tokens -= tokens
@@ -96,14 +98,10 @@ class Capacity:
             self._measure(sent, now)
 
     def _is_quiet(self, call: Call, key: str) -> bool:
-        if key not in self._tokens_by_key and len(self._tokens_by_key) >= QUIET_KEYS:
+        if key not in self._work_by_key and len(self._work_by_key) >= QUIET_KEYS:
             return False
-        calls_small = self._tokens_by_key[key] + call.size.work <= QUIET_TOKENS
-        return calls_small and len(self._sent) < 2 * self.max_calls
-
-    def _has_room(self, call: Call) -> bool:
-        """The last call in may pass the budget, or a long one would wait for an empty engine."""
-        return self._tokens < self.max_tokens
+        little_work = self._work_by_key[key] + call.size.work <= QUIET_TOKENS
+        return little_work and len(self._sent) < 2 * self.max_calls
 
     def _measure(self, sent: _Sent, now: float) -> None:
         """The best speed of late. A replica that is not kept full shows less than it can do."""
@@ -128,7 +126,7 @@ def _state_tokens(call: Call) -> int:
     return len(call.prompts.head_ids)
 
 
-def _subtract(counter: Counter[object], name: object, amount: int) -> None:
+def _subtract(counter: Counter[Any], name: object, amount: int) -> None:
     counter[name] -= amount
     if counter[name] <= 0:
         del counter[name]
