@@ -27,7 +27,7 @@ class Schedule:
 
     def load(self, replica: Replica) -> Load:
         if replica not in self.loads:
-            self.loads[replica] = Load(Capacity(self._settings, replica))
+            self.loads[replica] = Load(Capacity(self._settings))
         return self.loads[replica]
 
     def attempts(self) -> list[Attempt]:
