@@ -31,7 +31,7 @@ QUERIES = {
         for panel in PANELS
         for target in panel["targets"]
     },
-    **{rule["alert"]: re.sub(r" (==|>) [0-9.]+\s*$", "", rule["expr"]) for rule in ALERTS},
+    **{rule["alert"]: re.sub(r" (==|>|<) [0-9.]+\s*$", "", rule["expr"]) for rule in ALERTS},
     **{f"{name} trigger": trigger["query"] for name, trigger in TRIGGERS.items()},
 }
 GRAFANA_VARIABLES = {"$instance": ".*", "$__rate_interval": "1m", "$__range": "30m"}

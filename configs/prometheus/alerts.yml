@@ -23,15 +23,39 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has no replica in service and answers 503."
-          remedy: GET /health gives each replica's trouble. Restart the shim or vLLM that it names, or run `seatgate doctor`.
+          remedy: GET /health says why each replica is out. Restart the shim or vLLM that it names, or run `seatgate doctor`.
 
+      # An average, so that a replica that keeps returning for a moment does not reset the alert.
+      # It must still be configured, and another must be in service, or SeatgateNoReplica fires.
       - alert: SeatgateReplicaDown
-        expr: (seatgate_replica_healthy and ignoring (replica) sum without (replica) (seatgate_replica_healthy) > 0) == 0
+        expr: |
+          (
+            avg_over_time(seatgate_replica_healthy[3m])
+              and seatgate_replica_healthy
+              and ignoring (replica) sum without (replica) (seatgate_replica_healthy) > 0
+          ) < 0.5
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: Replica {{ $labels.replica }} of {{ $labels.instance }} is out of service, and the others carry its load.
-          remedy: GET /health gives its trouble. Restart its shim or vLLM; it rejoins by itself.
+          remedy: GET /health says why. Restart its shim or vLLM; it rejoins by itself.
+
+      # A failed call is retried on another replica, so callers may see nothing of this.
+      - alert: SeatgateReplicaFailing
+        expr: increase(seatgate_replica_failed_calls_total[5m]) > 2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Replica {{ $labels.replica }} of {{ $labels.instance }} keeps failing calls.
+          remedy: Run `seatgate doctor`, and read the logs of that replica's shim and vLLM.
+
+      - alert: SeatgateMixedRevisions
+        expr: count without (revision) (count without (replica) (seatgate_replica_info)) > 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The replicas of {{ $labels.instance }} run different revisions of the model.
+          remedy: Finish the upgrade or roll it back. /ui shows each replica's revision.
 
       - alert: SeatgateAnswersWithheld
         expr: increase(seatgate_withheld_answers_total[15m]) > 0
@@ -53,7 +77,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot load its key file, so revocations have no effect and a restart would fail."
-          remedy: Mend the file or restore a copy; keys_not_reloaded in the log gives the cause. It is read again by itself.
+          remedy: Repair the file or restore a copy; keys_not_reloaded in the log gives the cause. It is read again by itself.
+
+      - alert: SeatgateUsageNotSaved
+        expr: seatgate_usage_file_ok == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot save usage, so a restart would lose it and refill budgets."
+          remedy: Free some disk space or restore the usage file; usage_not_saved in the log gives the cause.
 
       - alert: SeatgateQueueSustained
         expr: min_over_time(seatgate_queued_requests[1m]) > 0
@@ -64,6 +96,7 @@ groups:
           remedy: Find the busiest key on /ui. Lower its weight or quota, or add a GPU.
 
       # Refusals neither count nor dilute the share, and nor do the timeouts that a caller brings about.
+      # A shim that refuses a request which the gateway admitted counts as a failure.
       - alert: SeatgateFailureShareHigh
         expr: |
           sum without (outcome, reason) (

@@ -39,6 +39,55 @@ tests:
         eval_time: 11m
         exp_samples: [{labels: '{alertname="SeatgateNoReplica", instance="bad"}', value: 1}]
 
+  - name: a replica that keeps dropping out, one that restarts, and one that is removed
+    interval: 30s
+    input_series:
+      - {series: 'up{job="seatgate", instance="bad"}', values: 1x30}
+      - {series: 'seatgate_replica_healthy{instance="bad", replica="a"}', values: 0 0 0 1 0 0 0 1 0 0 0 1 0 0 0 1 0 0}
+      - {series: 'seatgate_replica_healthy{instance="bad", replica="b"}', values: 1x20}
+      - {series: 'seatgate_replica_healthy{instance="bad", replica="restarts"}', values: 1x7 0x5 1x6}
+      - {series: 'seatgate_replica_healthy{instance="bad", replica="removed"}', values: 0x14 stale}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 8m
+        exp_samples: [{labels: '{alertname="SeatgateReplicaDown", instance="bad", replica="a"}', value: 1}]
+
+  - name: a replica that keeps failing calls, and one that failed many at one restart
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'seatgate_replica_failed_calls_total{instance="bad", replica="a"}', values: 0+1x20}
+      - {series: 'seatgate_replica_failed_calls_total{instance="bad", replica="b"}', values: 0 16x19}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 14m
+        exp_samples: [{labels: '{alertname="SeatgateReplicaFailing", instance="bad", replica="a"}', value: 1}]
+
+  - name: an upgrade that is left half done
+    interval: 1m
+    input_series:
+      - {series: 'up{job="seatgate", instance="bad"}', values: 1x70}
+      - {series: 'seatgate_replica_info{instance="bad", replica="a", revision="old"}', values: 1x70}
+      - {series: 'seatgate_replica_info{instance="bad", replica="b", revision="new"}', values: 1x70}
+      - {series: 'seatgate_replica_info{instance="fine", replica="a", revision="new"}', values: 1x70}
+      - {series: 'seatgate_replica_info{instance="fine", replica="b", revision="new"}', values: 1x70}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 59m, exp_samples: []}
+      - expr: *firing
+        eval_time: 60m
+        exp_samples: [{labels: '{alertname="SeatgateMixedRevisions", instance="bad"}', value: 1}]
+
+  - name: usage that stays unsaved
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'seatgate_usage_file_ok{instance="bad"}', values: 1 0x5}
+      - {series: 'seatgate_usage_file_ok{instance="repaired"}', values: 1 0 1x4}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 2m
+        exp_samples: [{labels: '{alertname="SeatgateUsageNotSaved", instance="bad"}', value: 1}]
+
   - name: one withheld answer and one dropped line fire, and clear; a restart does not
     interval: 1m
     input_series:
@@ -62,7 +111,7 @@ tests:
       - {series: 'seatgate_audit_trusted{instance="bad"}', values: 1 0x5}
       - {series: 'seatgate_audit_trusted{instance="fine"}', values: 1x6}
       - {series: 'seatgate_key_file_ok{instance="bad"}', values: 1 0x5}
-      - {series: 'seatgate_key_file_ok{instance="mended"}', values: 1 0 1x4}
+      - {series: 'seatgate_key_file_ok{instance="repaired"}', values: 1 0 1x4}
     promql_expr_test:
       - expr: *firing
         eval_time: 1m
