@@ -17,68 +17,67 @@ from seatgate.observe.request_stats import RequestStats
 from seatgate.observe.windows import Windows
 from seatgate.record import Record
 
+PHASES = ("count", "queue", "model")
+LOG_ONLY = {"event": "request", "level": "info"}
+
 
 def samples(rig):
-    lines = [
-        line.rpartition(" ")
-        for line in rig.get("/metrics").text.splitlines()
-        if not line.startswith("#")
-    ]
-    return {name.removeprefix("seatgate_"): float(value) for name, _, value in lines}
+    """The values in /metrics, by name and labels."""
+    values = {}
+    for line in rig.get("/metrics").text.splitlines():
+        if not line.startswith("#"):
+            name, _, value = line.rpartition(" ")
+            values[name.removeprefix("seatgate_")] = float(value)
+    return values
+
+
+def total(values, metric):
+    return sum(value for name, value in values.items() if name.startswith(metric + "{"))
 
 
 def test_a_request_is_one_line_that_matches_its_reply(rig):
     response = rig.post("/decide/shared", decisions(20))
-    (line,), calls = rig.logged(), response.json()["_admission"]["calls"]
-    assert (
-        line["id"] == response.headers["X-Request-Id"] == response.headers["x-typesafe-request-id"]
-    )
-    assert (
-        line.items()
-        >= {
-            "key": "default",
-            "route": "/decide/shared",
-            "outcome": "finished",
-            "reason": None,
-        }.items()
-    )
-    assert (line["replica"], line["questions"], line["calls"]) == ("r0", 20, 2)
-    assert (
-        line["total_tokens"]
-        == line["reported_tokens"]
-        == sum(call["shim_accounted_total"] for call in calls)
-    )
+    (line,) = rig.logged()
+    calls = response.json()["_admission"]["calls"]
+    assert line["id"] == response.headers["X-Request-Id"]
+    assert line["id"] == response.headers["x-typesafe-request-id"]
+    expected = {"key": "default", "route": "/decide/shared", "address": "127.0.0.1"}
+    expected |= {"outcome": "finished", "reason": None, "cause": None}
+    expected |= {"replica": "r0", "questions": 20, "calls": 2}
+    expected |= {"model_revision": rig.health()["model"]["revision"]}
+    assert line.items() >= expected.items()
+    counted = sum(call["shim_accounted_total"] for call in calls)
+    assert line["total_tokens"] == line["reported_tokens"] == counted
     assert line["shared_head_tokens"] == sum(call["shared_head_tokens"] for call in calls)
     assert line["max_prompt_tokens"] == max(call["max_prompt_tokens"] for call in calls)
-    phases = {phase: line[f"{phase}_ms"] for phase in ("count", "queue", "model")}
-    assert response.headers["Server-Timing"] == ", ".join(
-        f"{phase};dur={ms}" for phase, ms in phases.items()
-    )
+    phases = {phase: line[f"{phase}_ms"] for phase in PHASES}
+    timing = ", ".join(f"{phase};dur={ms}" for phase, ms in phases.items())
+    assert response.headers["Server-Timing"] == timing
     assert sum(phases.values()) <= line["total_ms"]
 
 
 def test_a_phase_that_never_happened_is_null(rigs):
-    rig = rigs(cap=10)
+    rig = rigs(cap=300)
     rig.post(ASK, {})
     rig.post(ASK, {"state": "x", "questions": {"q": {"type": "?"}}})
-    rig.post(ASK, questions())
+    rig.post(ASK, questions(1, "word " * 300))
     happened = [
-        [line[f"{phase}_ms"] is not None for phase in ("count", "queue", "model")]
-        for line in rig.logged(3)
+        [phase for phase in PHASES if line[f"{phase}_ms"] is not None] for line in rig.logged(3)
     ]
-    assert happened == [[False, False, False], [False, False, False], [True, False, False]]
+    assert happened == [[], [], ["count"]]
 
 
 @pytest.mark.parametrize(
     ("sent", "kept"), [("trace-1.a:b_c", True), ('a"b', False), ("a" * 129, False), ("é", False)]
 )
 def test_only_a_well_formed_request_id_is_kept(rig, sent, kept):
-    assert (
-        rig.post(ASK, questions(), headers={"X-Request-Id": sent}).headers["X-Request-Id"] == sent
-    ) == kept
+    response = rig.post(ASK, questions(), headers={"X-Request-Id": sent})
+    assert (response.headers["X-Request-Id"] == sent) == kept
 
 
-def test_the_log_stats_and_metrics_agree_and_hold_no_callers_text(rigs):
+@pytest.fixture
+def used(rigs):
+    """A gateway after twelve requests that ended in most of the ways, four with an answer."""
     rig = rigs(keys={"a": {"rpm": 4}}, cap=300)
     for index in range(5):
         rig.post(ASK, questions(2, f"confidential {index}"), key="a")
@@ -87,82 +86,131 @@ def test_the_log_stats_and_metrics_agree_and_hold_no_callers_text(rigs):
     rig.post("/confidential?confidential", {})
     rig.post(ASK, {}, key="confidential")
     rig.request("CONFIDENTIAL", ASK)
+    rig.post("/v1/count", questions(1, "confidential"))
     rig.shim.script(ASK, edit=lambda reply: reply | {"usage": {"input_tokens": 1}})
     rig.post(ASK, questions())
-    rig.shim.script(ASK, status=422, body={"detail": "confidential"})
-    rig.post(ASK, questions())
-    lines, stats, metrics = rig.logged(12), rig.stats(), samples(rig)
+    assert len(rig.logged(12)) == 12
+    return rig
+
+
+def test_the_log_stats_and_metrics_agree(used):
+    lines = used.logged()
+    stats = used.stats()
+    metrics = samples(used)
+    gateway = stats["gateway"]
     finished = [line for line in lines if line["outcome"] == "finished"]
-    assert (
-        len(lines)
-        == 12
-        == sum(value for name, value in metrics.items() if name.startswith("requests_total"))
-    )
-    assert (
-        len(finished) == 4 == stats["gateway"]["completed"] == stats["replicas"]["r0"]["completed"]
-    )
-    assert (
-        metrics[f'requests_total{{key="a",route="{ASK}",outcome="finished"}}']
-        == stats["keys"]["a"]["completed"]
-        == 4
-    )
-    assert (
-        sum(line["total_tokens"] for line in finished)
-        == stats["keys"]["a"]["tokens"]
-        == metrics['tokens_total{key="a"}']
-    )
+    answered = [line for line in finished if line["route"] == ASK]
+
+    assert total(metrics, "requests_total") == 12
+    assert gateway["completed"] == len(finished) == 5
+    assert stats["replicas"]["r0"]["completed"] == stats["keys"]["a"]["completed"] == 4
+    assert metrics[f'requests_total{{key="a",route="{ASK}",outcome="finished"}}'] == 4
     refused = Counter(line["reason"] for line in lines if line["outcome"] == "refused")
-    assert refused == stats["gateway"]["refused"] and refused["invalid_request"] == 2
+    assert gateway["refused"] == refused
     for why, count in refused.items():
         assert metrics[f'unanswered_requests_total{{outcome="refused",reason="{why}"}}'] == count
-    assert stats["gateway"]["failed"] == metrics["withheld_answers_total"] == 1
-    assert (
-        stats["tokenizer"]["completed"]
-        == metrics['phase_duration_seconds_count{phase="count"}']
-        == 7
-    )
+    assert gateway["failed"] == metrics["withheld_answers_total"] == 1
+    counts = metrics['phase_duration_seconds_count{phase="count"}']
+    assert stats["tokenizer"]["completed"] == counts == 7
+
+    tokens = sum(line["total_tokens"] for line in answered)
+    assert stats["keys"]["a"]["tokens"] == metrics['tokens_total{key="a"}'] == tokens
+    for key in "a", "default":
+        charged = sum(line["charged_tokens"] for line in lines if line["key"] == key)
+        assert stats["keys"][key]["charged_tokens"] == charged > 0
+        assert metrics[f'charged_tokens_total{{key="{key}"}}'] == charged
+    assert gateway["charged_tokens"] == sum(line["charged_tokens"] for line in lines)
+
     total_ms = sum(line["total_ms"] for line in finished)
-    assert stats["gateway"]["latency_ms"]["mean"] == pytest.approx(total_ms / 4, abs=0.001)
+    assert gateway["latency_ms"]["mean"] == pytest.approx(total_ms / 5, abs=0.001)
     assert metrics["request_duration_seconds_sum"] == pytest.approx(total_ms / 1000)
-    assert [each["id"] for each in stats["refusals"]] == [
-        line["id"] for line in lines if line["reason"]
-    ][::-1]
+    unanswered = [line["id"] for line in reversed(lines) if line["reason"]]
+    assert [each["id"] for each in stats["refusals"]] == unanswered
     assert stats["slowest"][0]["total_ms"] == max(line["total_ms"] for line in lines)
-    eventually(
-        lambda: sum(sum(window["outcomes"].values()) for window in rig.stats()["windows"]) == 12
-    )
-    everything = rig.log_text() + rig.get("/stats").text + rig.get("/metrics").text
+
+    def in_windows():
+        windows = used.stats()["windows"]
+        requests = sum(sum(window["outcomes"].values()) for window in windows)
+        return requests, sum(window["charged_tokens"] for window in windows)
+
+    eventually(lambda: in_windows() == (12, gateway["charged_tokens"]))
+
+
+def test_nothing_that_is_observed_holds_a_callers_text(used):
+    replies = [used.get(path) for path in ("/stats", "/stats/requests", "/metrics")]
+    assert len(replies[1].json()["requests"]) == 12
+    everything = used.log_text() + "".join(reply.text for reply in replies)
     assert not re.search(f"confidential|token-of|{TOKEN}", everything, re.IGNORECASE)
 
 
-def test_gauges_rise_and_return_to_rest(rigs):
+def test_a_request_is_found_by_its_id_with_a_monitor_key(rigs):
+    rig = rigs(keys={"judge": {}})
+    for name in "call-1", "call-12":
+        rig.post(ASK, questions(), headers={"X-Request-Id": name})
+    found = rig.get("/stats/requests?find=call-1").json()
+    assert (found["matched"], found["kept"]) == (1, 2)
+    logged = rig.logged(2)[0]
+    assert found["requests"][0] | {"time": logged["time"]} | LOG_ONLY == logged
+    assert rig.get("/stats/requests", key="judge").status_code == 403
+    assert rig.get("/stats/requests?show=confidential").status_code == 400
+
+
+def test_a_shim_that_refuses_what_was_admitted_counts_as_a_failure(rig):
+    """The alert on the share of failures reads these series."""
+    rig.shim.script(ASK, times=None, status=422, body={"detail": "confidential"})
+    assert rig.post(ASK, questions()).status_code >= 500
+    metrics = samples(rig)
+    assert sum(value for name, value in metrics.items() if '{outcome="failed"' in name) == 1
+    assert metrics['replica_failed_calls_total{replica="r0"}'] >= 1
+    assert "confidential" not in rig.log_text()
+
+
+def test_a_retry_shows_though_the_caller_got_an_answer(rigs):
+    rig = rigs(replicas=2)
+    rig.shim.script(ASK, times=None, status=500)
+    for index in range(20):
+        assert rig.post(ASK, questions(1, str(index))).ok
+    stats = rig.stats()
+    retried = sum(line["retried_calls"] or 0 for line in rig.logged(20))
+    assert stats["gateway"]["retried_calls"] == samples(rig)["retried_calls_total"] == retried > 0
+    assert stats["replicas"]["r0"]["failed_calls"] > stats["replicas"]["r1"]["failed_calls"] == 0
+
+
+def test_each_replica_reports_its_revision_and_limits(rigs):
+    rig = rigs(replicas=2, max_calls=3)
+    revision = rig.health()["model"]["revision"]
+    metrics = samples(rig)
+    replicas = rig.stats()["replicas"]
+    for name in "r0", "r1":
+        assert metrics[f'replica_info{{replica="{name}",revision="{revision}"}}'] == 1
+        assert metrics[f'replica_max_calls{{replica="{name}"}}'] == 3
+        assert (replicas[name]["revision"], replicas[name]["max_calls"]) == (revision, 3)
+
+
+def test_gauges_rise_and_fall_back(rigs):
     rig = rigs(max_calls=1)
     release = rig.hold()
     futures = [rig.post_later(ASK, questions(1, str(index))) for index in range(3)]
     rig.wait_queued(2)
 
     def gauges():
-        stats, metrics = rig.stats(), samples(rig)
-        roles = stats["gateway"], stats["keys"]["default"], stats["replicas"]["r0"]
+        """In flight and queued, for the gateway, the key, the replica and Prometheus."""
+        stats = rig.stats()
+        metrics = samples(rig)
         assert (metrics["queued_tokens"] > 0) == (metrics["queued_requests"] > 0)
-        return [(role["in_flight"], role["queue_depth"]) for role in roles], metrics[
-            "queued_requests"
-        ]
+        parts = stats["gateway"], stats["keys"]["default"], stats["replicas"]["r0"]
+        scraped = total(metrics, "requests_in_flight"), metrics["queued_requests"]
+        return [*((part["in_flight"], part["queue_depth"]) for part in parts), scraped]
 
-    assert gauges() == ([(3, 2), (3, 2), (1, 2)], 2)
+    def windows(query=""):
+        return rig.get("/stats" + query).json()["windows"]
+
+    assert gauges() == [(3, 2), (3, 2), (1, 2), (3, 2)]
     release.set()
-    assert all(future.result().ok for future in futures) and gauges() == ([(0, 0)] * 3, 0)
-    eventually(
-        lambda: any(
-            window["replicas"]["r0"]["peak_queue"] == 2 for window in rig.stats()["windows"]
-        )
-    )
-    eventually(
-        lambda: (
-            [window["busy_seconds"] for window in rig.get("/stats?windows=1").json()["windows"]]
-            == [0]
-        )
-    )
+    assert all(future.result().ok for future in futures)
+    assert gauges() == [(0, 0)] * 4
+    eventually(lambda: 2 in [window["replicas"]["r0"]["peak_queue"] for window in windows()])
+    eventually(lambda: [window["busy_seconds"] for window in windows("?windows=1")] == [0])
     assert rig.get("/stats?windows=x").status_code == 400
 
 

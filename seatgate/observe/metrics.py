@@ -74,7 +74,7 @@ def _process(text: _Text, totals: Aggregates, live: dict[str, Any]) -> None:
         "version": __version__,
         "python": sys.version.split()[0],
         "model": live["model"]["source"],
-        "revision": live["model"]["revision"],
+        "revision": live["model"]["revision"] or "",  # unknown until a replica has answered
     }
     text.labelled("build_info", "Always 1; the labels say what runs.", [(build, 1)])
     text.single("start_time_seconds", "When the gateway started, as Unix time.", live["start_time"])

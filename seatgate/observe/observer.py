@@ -64,16 +64,7 @@ class Observer:
 
     def _live(self, *, reset_peaks: bool = False) -> dict[str, Any]:
         own = {"start_time": self._start_time, "dropped_log_lines": self._log.dropped}
-        live: dict[str, Any] = {"usage_file_ok": True} | self._snapshot(reset_peaks) | own
-        for replica in live["replicas"].values():
-            replica.setdefault("max_calls", live.get("max_calls"))
-            replica.setdefault("max_tokens", live.get("max_tokens_in_flight"))
-            replica.setdefault("revision", None)
-            replica.setdefault("fullness", 0.0)
-            replica.setdefault("failed_calls", 0)
-            for name in "primers", "primers_failed", "relay_stopped":
-                replica.setdefault(name, None)
-        return live
+        return self._snapshot(reset_peaks) | own
 
     @contextmanager
     def _up_to_date(self) -> Iterator[Aggregates]:
