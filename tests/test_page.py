@@ -1,4 +1,4 @@
-"""The page as it is served. `.ci/checks/test_page_in_browser.py` drives it."""
+"""The page as it is served. The checks in .ci/checks/page drive it."""
 
 import base64
 import hashlib

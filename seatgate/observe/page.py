@@ -8,13 +8,10 @@ from importlib.resources import files
 _STYLES = ("theme.css", "layout.css", "figures.css")
 # Joined into one module, so each sees the names of those before it.
 _SCRIPTS = (
-    "dom.js",
-    "gateway.js",
-    "plots.js",
-    "tables.js",
-    "summary.js",
-    "monitor.js",
-    "decide.js",
+    *("format.js", "dom.js", "figures.js", "gateway.js", "health.js"),
+    *("range.js", "verdicts.js", "plots.js", "tables.js", "requests.js", "monitor.js"),
+    "usage.js",
+    *("form.js", "pictures.js", "body.js", "result.js", "decide.js"),
     "main.js",
 )
 
@@ -31,7 +28,7 @@ def load() -> tuple[bytes, dict[str, str]]:
         f"script-src {_hash_source(script)}",
         f"style-src {_hash_source(style)}",
         "connect-src 'self'",
-        # For the icon. Without one, browsers ask for /favicon.ico and show up among the refusals.
+        # For pictures, and the icon: without one, browsers ask for /favicon.ico and are refused.
         "img-src data:",
         "base-uri 'none'",
         "form-action 'none'",

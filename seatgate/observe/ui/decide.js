@@ -1,156 +1,163 @@
-// Trying a decision: the form, the request that it makes, and the answers as bars.
+// The "Try a decision" view: checks the form, sends it, and keeps the result honest.
 
-const CRITERIA_HINTS = {
-  choice: "Options, one a line, as “name” or “name: description”",
-  score: "Levels, one a line, lowest first",
+const DECIDE_PATH = "v1/systemone";
+const COUNT_PATH = "v1/count";
+const INTRODUCTION =
+  "Decide shows each answer's probabilities. Count only sizes the request, and asks no model.";
+const STATE_FORMS = {
+  json: "Sent as JSON",
+  broken: "Not valid JSON, so it is sent as text",
+  text: "",
 };
-const EXAMPLES = [
-  ["choice", "Which team should take this ticket?", "billing: invoice or refund\ntechnical: bugs and outages\nsales"],
-  ["noul", "Does the customer ask for a refund?", ""],
-  ["score", "How urgent is it?", "can wait\nthis week\ntoday"],
-];
 
 let asking = null; // the AbortController of the request on its way
+let asked = null; // { draft, pictures } of the result that is shown or awaited
+let picturesAreKept = true;
 
-function addQuestion(kind = "choice", instructions = "", criteria = "") {
-  const fieldset = byId("question").content.firstElementChild.cloneNode(true);
-  const fields = byId("questions").appendChild(fieldset).elements;
-  fields.kind.value = kind;
-  fields.instructions.value = instructions;
-  fields.criteria.value = criteria;
-  fields.kind.onchange = () => {
-    const hint = CRITERIA_HINTS[fields.kind.value];
-    fields.criteria.parentElement.hidden = fields.criteria.disabled = !hint;
-    show(fields.criteria.previousElementSibling, hint ?? "");
-  };
-  fields.kind.onchange();
-  fields.drop.onclick = () => {
-    fieldset.remove();
-    byId("add-question").focus();
-  };
-  return fields;
+function showPlaceholder(text) {
+  asking?.abort(); // its reply would be taken for the answer to something newer
+  asked = null;
+  show(byId("result"), el("p", "empty", text));
+  showIfOutdated();
 }
 
-function readQuestion({ elements: fields }, index) {
-  const lines = fields.criteria.value.split("\n").map((line) => line.trim()).filter(Boolean);
-  const options = lines.map((line) => {
-    const [, name, description] = line.match(/^(.+?)(?::\s+(.*))?$/s);
-    return [name, description ?? null];
-  });
-  return { id: `q${index + 1}`, type: fields.kind.value, instructions: fields.instructions.value, lines, options };
+function showIfOutdated() {
+  const isSameText = JSON.stringify(asked?.draft) === JSON.stringify(readDraft());
+  const isOutdated = asked !== null && !(isSameText && asked.pictures === pictures);
+  byId("outdated").hidden = !isOutdated;
+  byId("result").classList.toggle("outdated", isOutdated);
 }
 
-// From [name, JSON text] pairs: an object would move numeric names to the front, and the model reads the order.
-const objectJson = (pairs) => `{${pairs.map(([name, json]) => `${JSON.stringify(name)}:${json}`).join(",")}}`;
-
-function requestJson(state, questions) {
-  const fieldsJson = (pairs) => pairs.map(([name, value]) => [name, JSON.stringify(value)]);
-  const questionJson = ({ type, instructions, lines, options }) => {
-    const criteria = { choice: objectJson(fieldsJson(options)), score: JSON.stringify(lines) }[type];
-    const common = fieldsJson(Object.entries({ type, instructions }));
-    return objectJson(criteria ? [...common, ["criteria", criteria]] : common);
-  };
-  const asked = objectJson(questions.map((question) => [question.id, questionJson(question)]));
-  return objectJson([["state", JSON.stringify(state)], ["questions", asked]]);
+function showStateForm() {
+  const form = formOf(byId("state").value);
+  byId("state-form").className = form === "broken" ? "muted toned warn" : "muted";
+  show(byId("state-form"), STATE_FORMS[form]);
 }
 
-const repeatsAnOption = ({ type, options }) => type === "choice" && new Map(options).size < options.length;
-
-// [a few words on the answer, [name, probability] of each outcome]
-function outcomesOf({ type, lines, options }, answer) {
-  if (type === "noul") return ["yes or no", [["yes", answer.noul], ["no", 1 - answer.noul]]];
-  const confidence = `confidence ${percent(answer.confidence)}`;
-  if (type === "choice") return [confidence, options.map(([name]) => [name, answer.probabilities[name]])];
-  const score = `score ${answer.score.toFixed(2)} on 0 to ${lines.length - 1}`;
-  return [`${score}, ${confidence}`, lines.map((line, level) => [line, answer.probabilities[level]])];
+function draftChanged() {
+  let note = "";
+  if (!picturesAreKept) note = "These pictures are too large to keep: a reload would lose them.";
+  if (!keep(DRAFT_ITEM, readDraft())) note = "This is too large to keep: a reload would lose it.";
+  show(byId("draft-note"), note);
+  showStateForm();
+  showIfOutdated();
 }
 
-const resultCard = (title, note, ...rest) =>
-  el("section", "card stack", el("div", "row", el("h2", "grow", el("bdi", "", title)), note), ...rest);
-
-function answerCard(question, answer) {
-  const [note, outcomes] = outcomesOf(question, answer);
-  const highest = Math.max(...outcomes.map(([, chance]) => chance));
-  const rows = outcomes.map(([name, chance]) => {
-    const tone = chance === highest ? "accent" : "other";
-    const figure = probability(chance);
-    return el("div", `odds ${tone}`, el("bdi", "", name), bar(figure, [tone, chance]), el("span", "number", figure));
-  });
-  return resultCard(question.instructions, el("span", "muted", note), ...rows);
+function picturesChanged() {
+  picturesAreKept = keep(PICTURES_ITEM, pictures);
+  draftChanged();
 }
 
-function countCard({ shim_accounted_total: total, max_prompt_tokens: largest, cap, lower_bound: lowerBound }) {
-  const [tone, verdict] = total <= cap && !lowerBound ? ["good", "Fits"] : ["bad", "Over the cap"];
-  return resultCard(
-    `${lowerBound ? "At least " : ""}${whole(total)} of ${whole(cap)} tokens`,
-    el("span", `pill ${tone}`, verdict),
-    bar(percent(total / cap), [tone, Math.max(0.005, total / cap)]),
-    el("p", "muted", `${probability(total / cap)} of the cap; the largest prompt has ${whole(largest)} tokens`),
-  );
-}
-
-function timingCard(headers, totalMs) {
-  const phases = [...(headers.get("Server-Timing") ?? "").matchAll(/(\w+);dur=([\d.]+)/g)];
-  const record = { ...Object.fromEntries(phases.map(([, name, ms]) => [`${name}_ms`, Number(ms)])), total_ms: totalMs };
-  const id = el("code", "muted", headers.get("X-Request-Id"));
-  return resultCard(`Took ${duration(totalMs)}`, id, phaseBar(record), phaseLegend(record));
-}
-
-function showResult(reply, questions, totalMs) {
-  const { status, body, headers } = reply;
-  const counts = body._admission ?? body;
-  const cards = [
-    status !== 200 && el("p", "notice bad", problemOf(reply)),
-    ...(body.answers ? questions.map((question) => answerCard(question, body.answers[question.id])) : []),
-    counts.cap && countCard(counts),
-    status === 200 && timingCard(headers, totalMs),
-  ];
-  show(byId("result"), ...cards.filter(Boolean));
-}
-
-async function ask(event) {
-  event.preventDefault();
-  resetResult("Waiting for the seat…");
-  const questions = [...byId("questions").children].map(readQuestion);
-  if (questions.some(repeatsAnOption)) {
-    return show(byId("result"), el("p", "notice bad", "Two options of one question have the same name. Rename one."));
+// Marks every mistake at its field, and says whether there is none.
+function isSendable({ state, questions }) {
+  clearMistakes(byId("ask"));
+  if (!state.trim() && !pictures.length) markMistake(byId("state"), "Type or paste a record.");
+  if (!questions.length) markMistake(byId("add-question"), "Add at least one question.");
+  for (const [index, fields] of questionFields().entries()) {
+    const question = questions[index];
+    if (!question.instructions.trim()) markMistake(fields.instructions, "Type the question.");
+    const mistake = linesMistake(question);
+    if (mistake) markMistake(fields.lines, mistake);
   }
-  const { signal } = (asking = new AbortController());
-  const key = byId("second-key").control.value.trim() || savedKey();
-  const body = requestJson(byId("state").value, questions);
-  const path = event.submitter === byId("count") ? "v1/count" : "v1/systemone";
+  return !goToFirstMistake();
+}
+
+// Marks a refusal that belongs to one field, and says whether it did.
+function markRefusal(reply) {
+  const { reason, message, place } = refusalOf(reply);
+  const [part, which, member] = place;
+  const fields = questionFields().find((_, index) => questionId(index) === which);
+  if (reply.status === 401 || reply.status === 403) {
+    const lacksScope = "That key may not ask for decisions. Enter one that may.";
+    byId("second-key-field").hidden = false;
+    markMistake(byId("second-key"), reply.status === 401 ? UNKNOWN_KEY : lacksScope);
+  } else if (reason === "max_tokens_exceeded") {
+    return false;
+  } else if (part === "state") {
+    markMistake(byId("state"), "The gateway cannot use this record.", gatewaySays(message));
+  } else if (part === "images" && pictures[which]) {
+    const words = `The gateway cannot use ${pictures[which].name}.`;
+    markMistake(byId("add-picture"), words, gatewaySays(message));
+  } else if (part === "questions" && fields) {
+    const control = member === "criteria" ? fields.lines : fields.instructions;
+    markMistake(control, "The gateway cannot use this question.", gatewaySays(message));
+  }
+  return goToFirstMistake();
+}
+
+async function ask(path, onUnknownKey) {
+  const draft = readDraft();
+  if (!isSendable(draft)) return;
+  const secondKey = byId("second-key").value.trim();
+  if (secondKey && !couldBeKey(secondKey)) return markRefusal({ status: 401, body: {} });
+
+  showPlaceholder("Waiting for the answer…");
+  asked = { draft, pictures };
+  asking = new AbortController();
+  const { signal } = asking;
+  const options = { method: "POST", body: requestJson(draft, pictures), signal };
   const started = performance.now();
-  const reply = await call(path, { key, method: "POST", body, signal });
+  const reply = await call(path, secondKey || savedKey(), options);
   if (signal.aborted) return;
-  showResult(reply, questions, performance.now() - started);
-  byId("result").scrollIntoView({ block: "nearest" });
-  if (reply.status === 403) {
-    byId("second-key").hidden = false;
-    byId("second-key").control.focus();
-  }
+
+  if (reply.status === 401 && !secondKey) return onUnknownKey();
+  if (markRefusal(reply)) return showPlaceholder("No answer. The form says why.");
+  show(byId("result"), ...resultCards(reply, draft.questions, performance.now() - started));
+  byId("result").firstElementChild.scrollIntoView({ block: "nearest" });
 }
 
-function resetDecide() {
-  resetResult("Decide shows each answer's probabilities. Count only sizes the request, with no model call.");
-  byId("ask").reset();
-  byId("second-key").hidden = true;
-  byId("questions").replaceChildren();
-  for (const example of EXAMPLES) addQuestion(...example);
+function copyRequest(asText) {
+  const draft = readDraft();
+  if (isSendable(draft)) copy(asText(requestJson(draft, pictures)));
 }
 
-// Also drops the request on its way, whose reply would be taken for the answer to a newer one.
-function resetResult(placeholder) {
-  asking?.abort();
-  show(byId("result"), el("p", "empty", placeholder));
+// Shows what the tab has kept, or else the example.
+function loadDecide() {
+  showDraft(recall(DRAFT_ITEM) ?? EXAMPLE);
+  pictures = recall(PICTURES_ITEM) ?? [];
+  picturesAreKept = true;
+  byId("second-key").value = "";
+  byId("second-key-field").hidden = true;
+  clearMistakes(byId("ask"));
+  show(byId("draft-note"));
+  showPictures();
+  showStateForm();
+  showPlaceholder(INTRODUCTION);
 }
 
-function setUpDecide() {
-  resetDecide();
-  byId("ask").onsubmit = ask;
-  byId("ask").onkeydown = (event) => {
+function forgetDraft() {
+  sessionStorage.removeItem(DRAFT_ITEM);
+  sessionStorage.removeItem(PICTURES_ITEM);
+}
+
+function setUpDecide(onUnknownKey) {
+  const form = byId("ask");
+  setUpPictures(picturesChanged);
+  form.oninput = (event) => {
+    clearMistakes(event.target.closest("fieldset") ?? event.target.closest(".field"));
+    draftChanged();
+  };
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    ask(event.submitter === byId("count") ? COUNT_PATH : DECIDE_PATH, onUnknownKey);
+  };
+  form.onkeydown = (event) => {
     if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
     event.preventDefault();
     byId("send").click();
   };
-  byId("add-question").onclick = () => addQuestion().instructions.focus();
+  byId("add-question").onclick = (event) => {
+    clearMistakes(event.target.closest(".field"));
+    addQuestion(BLANK_QUESTION).instructions.focus();
+    draftChanged();
+  };
+  onAction("drop", (_, event) => {
+    if (isRepeatedClick(event)) return;
+    event.target.closest("fieldset").remove();
+    byId("add-question").focus({ preventScroll: true });
+    draftChanged();
+  });
+  const url = new URL(DECIDE_PATH, location.href).href;
+  byId("copy-curl").onclick = () => copyRequest((json) => curlCommand(url, json));
+  byId("copy-json").onclick = () => copyRequest((json) => json);
 }

@@ -1,11 +1,8 @@
-// Elements and figures. Data enters the page only as text nodes, and null is shown as missing, never as zero.
+// Elements. Data enters the page only as text nodes, so that nothing in it can become markup.
 
-const MISSING = "–";
-const PHASES = ["count", "queue", "model", "other"];
+const TOAST_MS = 2000;
 
 const byId = (id) => document.getElementById(id);
-const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
-const share = (part, whole) => (whole ? part / whole : 0);
 
 function el(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -14,62 +11,67 @@ function el(tag, className, ...children) {
   return node;
 }
 
-// Unchanged content is left alone, so that a selection survives a poll and a screen reader does not repeat itself.
+// Gives `parent` these children, and touches only what differs. So a selection and the focus
+// survive a poll, and a screen reader does not repeat itself. Since an old node may stay in the
+// place of a new one, give the children no listeners: use `action`.
 function show(parent, ...children) {
-  const next = parent.cloneNode();
-  next.append(...children);
-  if (!next.isEqualNode(parent)) parent.replaceChildren(...next.childNodes);
-}
-
-function formatter(options) {
-  const { format } = new Intl.NumberFormat("en", options);
-  return (value) => (value == null ? MISSING : format(value));
-}
-const whole = formatter({ maximumFractionDigits: 0 });
-const brief = formatter({ notation: "compact", maximumSignificantDigits: 3 });
-const rate = formatter({ notation: "compact", maximumFractionDigits: 1 });
-const percent = formatter({ style: "percent" });
-const probability = formatter({ style: "percent", minimumFractionDigits: 1 });
-
-const clock = (unixTime) => new Date(unixTime * 1000).toLocaleTimeString("en-GB");
-
-function duration(ms) {
-  if (ms == null) return MISSING;
-  return ms < 999.5 ? `${ms < 10 ? rate(ms) : whole(ms)} ms` : `${brief(ms / 1000)} s`;
-}
-
-function age(seconds) {
-  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([size]) => seconds >= 2 * size) ?? [1, "s"];
-  return `${Math.floor(seconds / size)} ${unit}`;
-}
-
-// Each part is [tone, its fraction of the whole width].
-function bar(label, ...parts) {
-  const node = el("div", "bar");
-  for (const [tone, fraction] of parts.filter(([, fraction]) => fraction > 0)) {
-    node.appendChild(el("span", tone)).style.width = `${100 * Math.min(1, fraction)}%`;
+  const wanted = [...el("div", "", ...children).childNodes];
+  const present = [...parent.childNodes];
+  for (const [index, node] of wanted.entries()) {
+    const old = present[index];
+    if (!old) parent.append(node);
+    else if (old.isEqualNode(node)) continue;
+    else if (old.cloneNode().isEqualNode(node.cloneNode())) show(old, ...node.childNodes);
+    else old.replaceWith(node);
   }
-  node.role = "img";
-  node.title = label;
-  return node;
+  for (const extra of present.slice(wanted.length)) extra.remove();
 }
 
-// Each entry is [tone, name, value].
-function legend(entries) {
-  return el("div", "legend", ...entries.map(([tone, name, value]) => el("span", tone, `${name} `, el("b", "", value))));
+// A button that calls the listener that `onAction` was given for `name`, with `value`.
+function action(name, value, className, ...children) {
+  const button = el("button", className, ...children);
+  button.type = "button";
+  button.name = name;
+  button.value = value;
+  return button;
 }
 
-// [phase, ms] for each phase that happened. "other" is the rest of the total, such as reading the body.
-function phasesOf(record) {
-  const timed = PHASES.map((phase) => [phase, record[`${phase}_ms`]]).filter(([, ms]) => ms != null);
-  return [...timed, ["other", Math.max(0, record.total_ms - sum(timed.map(([, ms]) => ms)))]];
+function onAction(name, listener) {
+  document.addEventListener("click", (event) => {
+    const button = event.target.closest("button");
+    if (button?.name === name) listener(button.value, event);
+  });
 }
 
-const longestPhase = (record) => phasesOf(record).sort((a, b) => b[1] - a[1])[0];
-const phaseLegend = (record) => legend(phasesOf(record).map(([phase, ms]) => [phase, phase, duration(ms)]));
+let toastTimer;
 
-function phaseBar(record, fullMs = record.total_ms) {
-  const phases = phasesOf(record);
-  const label = phases.map(([phase, ms]) => `${phase} ${duration(ms)}`).join(", ");
-  return bar(label, ...phases.map(([phase, ms]) => [phase, share(ms, fullMs)]));
+function toast(text) {
+  clearTimeout(toastTimer);
+  show(byId("toast"), text);
+  toastTimer = setTimeout(() => show(byId("toast")), TOAST_MS);
 }
+
+async function copy(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    toast("Copied");
+  } catch {
+    // Over plain HTTP from another machine, browsers have no `navigator.clipboard`.
+    toast(copyBySelecting(text) ? "Copied" : "This browser does not allow copying");
+  }
+}
+
+function copyBySelecting(text) {
+  const focused = document.activeElement;
+  const field = el("textarea", "unseen");
+  field.value = text;
+  document.body.append(field);
+  field.select();
+  const copied = document.execCommand("copy");
+  field.remove();
+  focused.focus();
+  return copied;
+}
+
+// The second click of a double click, which would remove whatever moved under the pointer.
+const isRepeatedClick = (event) => event.detail > 1;

@@ -1,79 +1,113 @@
-// The key, the tabs and the polling that drives the rest.
+// The key, the tabs, and the polling that drives the rest.
 
 const POLL_MS = 2000;
+const TAB_ITEM = "seatgate-tab";
 const THEME_ITEM = "seatgate-theme";
 const tabs = [...byId("tabs").children];
 
-let mayMonitor = true; // false after a 403: to ask again would fill the gateway's list of refusals
-let polls = 0;
+let mayMonitor = true; // false after a 403: to ask again would flood the gateway with refusals
+let polls = 0; // numbers the polls, so that a late reply cannot replace a newer one
 let nextPoll;
 
+// With null, no view is shown.
 function selectTab(selected) {
   for (const tab of tabs) {
     tab.ariaSelected = String(tab === selected);
     tab.tabIndex = tab === selected ? 0 : -1;
     byId(tab.getAttribute("aria-controls")).hidden = tab !== selected;
   }
-}
-
-function showSignedIn(signedIn) {
-  byId("sign-in").hidden = signedIn;
-  byId("tabs").hidden = byId("forget").hidden = !signedIn;
-  byId("no-monitor").hidden = mayMonitor;
-  const first = byId(mayMonitor ? "monitor-tab" : "decide-tab");
-  selectTab(signedIn ? first : null);
-  (signedIn ? first : byId("key")).focus();
-}
-
-function useKey(key, problem = "") {
-  if (key) sessionStorage.setItem(KEY_ITEM, key);
-  else sessionStorage.removeItem(KEY_ITEM);
-  mayMonitor = true;
-  latest = null;
-  byId("key").value = "";
-  show(byId("key-problem"), problem);
-  setPaused(false);
-  showFigures();
-  showSignedIn(Boolean(key));
+  if (selected) sessionStorage.setItem(TAB_ITEM, selected.id);
   poll();
 }
 
-function takeStats(reply) {
-  if (reply.status === 401) return useKey(null, `The gateway refused the key (${problemOf(reply)}).`);
-  if (reply.status === 403) {
-    mayMonitor = false;
-    latest = null;
-    showFigures();
-    showSignedIn(true);
-    return poll();
+function setMayMonitor(allowed) {
+  mayMonitor = allowed;
+  for (const notice of document.querySelectorAll(".no-monitor")) notice.hidden = allowed;
+}
+
+// Starts every view afresh, from what the tab has kept.
+function openViews() {
+  const isSignedIn = Boolean(savedKey());
+  byId("sign-in").hidden = isSignedIn;
+  byId("tabs").hidden = !isSignedIn;
+  byId("forget").hidden = !isSignedIn;
+  byId("key").value = "";
+  setMayMonitor(true);
+  resetMonitor();
+  takeUsage(null);
+  loadDecide();
+  if (!isSignedIn) {
+    selectTab(null);
+    byId("key").focus();
+    return;
   }
-  if (reply.status !== 200) return showOutage(reply);
-  showHealth(reply.body.health);
-  remember(reply.body);
-  showFigures();
+  const tab = byId(sessionStorage.getItem(TAB_ITEM) ?? "monitor-tab");
+  selectTab(tab);
+  tab.focus();
 }
 
-function takeHealth(reply) {
-  if (reply.body.replicas) showHealth(reply.body);
-  else showOutage(reply);
+// Nothing of one key's user is left for the next.
+function signOut(problem = "") {
+  sessionStorage.removeItem(KEY_ITEM);
+  sessionStorage.removeItem(TAB_ITEM);
+  forgetDraft();
+  show(byId("key-problem"), problem);
+  openViews();
 }
 
-// Health is always watched, since the title shows it; the figures only while someone can see them move.
+function signIn(key) {
+  if (!couldBeKey(key)) return signOut(UNKNOWN_KEY);
+  sessionStorage.setItem(KEY_ITEM, key);
+  show(byId("key-problem"));
+  openViews();
+}
+
+// What the visible view needs: a path, and the function that takes its reply. Null if nothing.
+function wantedFigures() {
+  if (!mayMonitor || document.hidden) return null;
+  if (!byId("usage").hidden) return { path: "usage", take: takeUsage };
+  if (byId("monitor").hidden || isPaused()) return null;
+  return { path: `stats?windows=${windowsWanted()}`, take: takeStats };
+}
+
+function takeFigures(reply, take) {
+  if (reply.status === 200) take(reply.body);
+  if (reply.status === 401) signOut(UNKNOWN_KEY);
+  if (reply.status === 403) {
+    setMayMonitor(false);
+    resetMonitor();
+    takeUsage(null);
+    selectTab(byId("decide-tab"));
+  }
+}
+
+// Health is always watched, since the title shows it; figures only while someone can see them.
 async function poll() {
   clearTimeout(nextPoll);
   const mine = ++polls;
-  const wantsStats = savedKey() && mayMonitor && !isPaused() && !document.hidden;
-  const reply = await (wantsStats ? get(`stats?windows=${secondsWanted()}`, savedKey()) : get("health"));
+  const wanted = wantedFigures();
+  showFreshness(); // the figures may have aged while they were out of sight
+  const [healthReply, reply] = await Promise.all([
+    get("health"),
+    wanted && get(wanted.path, savedKey()),
+  ]);
   if (mine !== polls) return;
   nextPoll = setTimeout(poll, POLL_MS);
-  (wantsStats ? takeStats : takeHealth)(reply);
+  const figuresFailed = reply && ![200, 401, 403].includes(reply.status);
+  if (figuresFailed) showOutage(reply);
+  else if (healthReply.body.replicas) showHealth(healthReply.body);
+  else showOutage(healthReply);
+  if (reply) takeFigures(reply, wanted.take);
+  showFreshness();
+  byId("usage").classList.toggle("outdated", isUnreachable());
+  showPictureField();
 }
 
 function setUpTabs() {
   for (const [index, tab] of tabs.entries()) {
     tab.onclick = () => selectTab(tab);
     tab.onkeydown = (event) => {
-      const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+      const step = ARROW_STEPS[event.key];
       if (!step) return;
       const next = tabs.at((index + step) % tabs.length);
       selectTab(next);
@@ -86,23 +120,26 @@ function setUpTheme() {
   const { style } = document.documentElement;
   style.colorScheme = sessionStorage.getItem(THEME_ITEM) ?? "";
   byId("theme").onclick = () => {
-    const dark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-    style.colorScheme = dark ? "light" : "dark";
+    const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+    const present = style.colorScheme || system;
+    style.colorScheme = present === "dark" ? "light" : "dark";
     sessionStorage.setItem(THEME_ITEM, style.colorScheme);
   };
 }
 
 setUpTheme();
 setUpTabs();
-setUpMonitor();
-setUpDecide();
+setUpMonitor(poll);
+setUpUsage();
+setUpDecide(() => signOut(UNKNOWN_KEY));
 byId("sign-in").onsubmit = (event) => {
   event.preventDefault();
-  useKey(byId("key").value.trim());
+  signIn(byId("key").value.trim());
 };
-byId("forget").onclick = () => {
-  resetDecide();
-  useKey(null);
-};
+byId("forget").onclick = () => signOut();
 document.onvisibilitychange = poll;
-useKey(savedKey());
+// Back can revive a page from before the key changed, with the last user's record in it.
+window.onpageshow = (event) => {
+  if (event.persisted) openViews();
+};
+openViews();

@@ -1,68 +1,97 @@
-// What the page remembers of /stats, and showing it along with the gateway's health.
+// The Monitor view: what the page remembers of /stats, and how fresh that is.
 
 const KEPT_SECONDS = 900;
+const OVERLAP_SECONDS = 3;
+const CURRENT_MS = 10_000;
 
-let latest = null; // { stats, seconds, received }
+let latest = null; // { stats, windows, received }
 
-const secondsWanted = () =>
-  latest ? Math.min(KEPT_SECONDS, Math.ceil(Math.abs(Date.now() - latest.received) / 1000) + 3) : KEPT_SECONDS;
+const isPaused = () => byId("pause").ariaPressed === "true";
+
+// Only the windows that the page does not have yet.
+function windowsWanted() {
+  if (!latest) return KEPT_SECONDS;
+  const missed = Math.ceil(Math.abs(Date.now() - latest.received) / 1000);
+  return Math.min(KEPT_SECONDS, missed + OVERLAP_SECONDS);
+}
 
 function remember(stats) {
   const firstNew = stats.windows[0]?.end ?? Infinity;
-  const older = (latest?.seconds ?? []).filter((second) => second.end < firstNew);
-  latest = { stats, seconds: [...older, ...stats.windows].slice(-KEPT_SECONDS), received: Date.now() };
+  const older = (latest?.windows ?? []).filter((each) => each.end < firstNew);
+  const windows = [...older, ...stats.windows].slice(-KEPT_SECONDS);
+  latest = { stats, windows, received: Date.now() };
 }
 
 function showFigures() {
   byId("figures").hidden = !latest;
   if (!latest) return;
-  const { stats, seconds } = latest;
-  const keys = busiestFirst(stats);
-  showCapacity(stats, seconds);
-  showBusiest(keys, stats.gateway);
-  showDelay(stats.slowest);
-  showTotals(stats);
-  showPlots(seconds, seconds.at(-1)?.end ?? stats.time, Number(byId("span").value));
+  const { stats, windows } = latest;
+  const now = windows.at(-1)?.end ?? stats.time;
+  const range = sumRange(windows, now, Number(byId("range").value));
+  const keys = keysOf(stats, range);
+  showCapacity(stats, range);
+  showBusiest(keys, range);
+  showDelay(range);
+  showPlots(range);
   showKeys(keys);
   showReplicas(stats);
-  showRequests(stats);
+  showReasons(range);
+  showTotals(stats);
+  showFreshness();
 }
 
-function showStatus(tone, status, notices) {
-  byId("health").className = `pill ${tone}`;
-  show(byId("health"), status);
-  show(byId("notices"), ...notices.map((text) => el("p", `notice ${tone}`, text)));
-  document.title = tone === "good" ? "seatgate" : `${status} · seatgate`;
+function showTotals({ gateway, uptime_seconds: uptime }) {
+  const counts = {
+    answered: gateway.completed,
+    refused: sum(Object.values(gateway.refused)),
+    failed: gateway.failed,
+    "timed out": gateway.timed_out,
+    abandoned: gateway.abandoned,
+  };
+  const listed = Object.entries(counts).map(([name, count]) => `${whole(count)}\u00a0${name}`);
+  show(byId("totals"), `Up ${age(uptime)}: ${listed.join(" · ")}`);
 }
 
-function showHealth({ status, model, cap_tokens: cap, replicas, warnings }) {
-  const down = replicas.filter((replica) => !replica.healthy);
-  const notices = [
-    ...down.map((replica) => `Replica ${replica.name} is out of service: ${replica.trouble}`),
-    ...warnings.map((warning) => `Warning: ${warning}`),
-  ];
-  if (status !== "ok") showStatus("bad", "Unavailable", notices);
-  else if (notices.length) showStatus("warn", "Degraded", notices);
-  else showStatus("good", "Healthy", notices);
-  show(byId("about"), `${model.name} · cap ${whole(cap)} tokens`);
-  byId("figures").classList.remove("stale");
+// Figures that have stopped moving say so, and say when they were true.
+function showFreshness() {
+  if (!latest) return;
+  const isOld = isPaused() || isUnreachable() || Date.now() - latest.received > CURRENT_MS;
+  byId("figures").classList.toggle("old", isOld);
+  byId("as-of").className = isOld ? "grow toned warn" : "grow muted";
+  const state = isPaused() ? "Paused" : "Not current";
+  const from = `${state}: these figures are from ${dateAndTime(latest.stats.time)}`;
+  show(byId("as-of"), isOld ? from : "Live");
 }
-
-function showOutage(reply) {
-  const since = latest ? ` The figures are from ${clock(latest.stats.time)}.` : "";
-  showStatus("bad", "Unreachable", [`${problemOf(reply)} This page keeps trying.${since}`]);
-  byId("figures").classList.add("stale");
-}
-
-const isPaused = () => byId("pause").ariaPressed === "true";
 
 function setPaused(paused) {
   byId("pause").ariaPressed = String(paused);
 }
 
-function setUpMonitor() {
+function takeStats(stats) {
+  if (isPaused()) return; // since this was asked for
+  remember(stats);
+  showFigures();
+  followRequests();
+}
+
+function resetMonitor() {
+  latest = null;
+  setPaused(false);
+  resetRequests();
+  showFigures();
+}
+
+function setUpMonitor(poll) {
   setUpPlots();
-  show(byId("phase-key"), legend(PHASES.map((phase) => [phase, phase, ""])));
-  byId("span").onchange = byId("key-filter").oninput = showFigures;
-  byId("pause").onclick = () => setPaused(!isPaused());
+  setUpRequests();
+  byId("key-filter").oninput = showFigures;
+  byId("range").onchange = () => {
+    showFigures();
+    searchRequests();
+  };
+  byId("pause").onclick = () => {
+    setPaused(!isPaused());
+    if (isPaused()) showFreshness();
+    else poll();
+  };
 }

@@ -1,0 +1,108 @@
+// What came back for a tried decision: the answers as bars, the count, the time, or a refusal.
+
+const TRY_LATER = "Try again in a moment.";
+const REFUSAL_WORDS = {
+  max_tokens_exceeded: "This is more than the model reads, so none of it was sent. Shorten it.",
+  body_too_large: "This is too large to send. Shorten the state, or use smaller pictures.",
+  request_quota: "This key has used its requests for the minute.",
+  token_quota: "This key has used its tokens for the minute.",
+  budget_exhausted: "This key has spent its budget of tokens.",
+  key_backlog: `This key has too many requests waiting. ${TRY_LATER}`,
+  seat_full: `The gateway is full. ${TRY_LATER}`,
+  queue_timeout: `The model stayed busy with other requests. ${TRY_LATER}`,
+  no_replica: "No replica is in service, so nothing can be answered.",
+};
+
+function resultCard(title, note, ...rest) {
+  const heading = el("div", "row", el("h2", "grow", el("bdi", "", title)), note);
+  return el("section", "card stack", heading, ...rest);
+}
+
+// Each is {name, chance}.
+function chancesOf(question, answer) {
+  if (question.kind === "noul") {
+    return [
+      { name: "yes", chance: answer.noul },
+      { name: "no", chance: 1 - answer.noul },
+    ];
+  }
+  return outcomesOf(question).map(({ name }, level) => {
+    const chance = answer.probabilities[question.kind === "choice" ? name : level];
+    return { name, chance };
+  });
+}
+
+function noteOn(question, answer) {
+  if (question.kind === "noul") return "";
+  const confidence = `confidence ${percent(answer.confidence)}`;
+  if (question.kind === "choice") return confidence;
+  const highest = outcomesOf(question).length - 1;
+  return `score ${answer.score.toFixed(2)} on 0 to ${highest}, ${confidence}`;
+}
+
+function answerCard(question, answer) {
+  const chances = chancesOf(question, answer);
+  const highest = Math.max(...chances.map(({ chance }) => chance));
+  const rows = chances.map(({ name, chance }) => {
+    const tone = chance === highest ? "accent" : "other";
+    const figure = el("span", "number", probability(chance));
+    const drawn = bar([{ tone, fraction: chance }]);
+    return el("div", `odds ${tone}`, el("bdi", "", name), drawn, figure);
+  });
+  return resultCard(question.instructions, el("span", "muted", noteOn(question, answer)), ...rows);
+}
+
+function countCard(counts) {
+  const { shim_accounted_total: total, cap, lower_bound: stoppedEarly } = counts;
+  const fits = total <= cap && !stoppedEarly;
+  const tone = fits ? "good" : "bad";
+  let detail = `The longest prompt has ${whole(counts.max_prompt_tokens)} tokens.`;
+  if (counts.image_tokens) detail += ` Pictures take ${whole(counts.image_tokens)}.`;
+  return resultCard(
+    `${stoppedEarly ? "At least " : ""}${whole(total)} of ${whole(cap)} tokens`,
+    el("span", `pill ${tone}`, fits ? "Fits" : "Over the cap"),
+    bar([{ tone, fraction: Math.max(0.005, total / cap) }]),
+    el("p", "muted", detail),
+  );
+}
+
+function timingCard(headers, totalMs) {
+  const timing = { total_ms: totalMs };
+  const serverTiming = headers.get("Server-Timing") ?? "";
+  for (const [, phase, ms] of serverTiming.matchAll(/(\w+);dur=([\d.]+)/g)) {
+    timing[`${phase}_ms`] = Number(ms);
+  }
+  const phases = phasesOf(timing);
+  const id = requestId(headers.get("X-Request-Id"));
+  return resultCard(`Took ${duration(totalMs)}`, id, bar(phases), legend(phases));
+}
+
+// The gateway words its errors for programmers, so they come second.
+const gatewaySays = (message) => el("span", "says", `The gateway says: ${message}`);
+
+function refusalNotice(reply) {
+  if (!reply.status) return el("p", "notice bad", NO_ANSWER);
+  const { reason, message } = refusalOf(reply);
+  const words = REFUSAL_WORDS[reason];
+  if (!words) {
+    const lead = reply.status < 500 ? "The gateway cannot use this." : "The model gave no answer.";
+    return el("p", "notice bad", lead, gatewaySays(message));
+  }
+  const wait = Number(reply.headers.get("Retry-After"));
+  const when = reply.status === 429 && wait > 1 ? ` Try again in ${age(wait)}.` : "";
+  return el("p", "notice bad", words + when);
+}
+
+function resultCards(reply, questions, totalMs) {
+  const { status, body, headers } = reply;
+  const cards = status === 200 ? [] : [refusalNotice(reply)];
+  if (body.answers) {
+    for (const [index, question] of questions.entries()) {
+      cards.push(answerCard(question, body.answers[questionId(index)]));
+    }
+  }
+  const counts = body._admission ?? body;
+  if (counts.shim_accounted_total) cards.push(countCard(counts));
+  if (status) cards.push(timingCard(headers, totalMs));
+  return cards;
+}
