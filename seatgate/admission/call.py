@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 ENTRY_BYTES = 300  # Python's objects for one question or option, and for its part of the answer
@@ -143,8 +144,7 @@ def held_bytes(calls: Sequence[Call]) -> int:
     if first.prompts:
         held += first.prompts.nbytes
     for call in calls:
-        entries = len(call.options) + sum(map(len, call.options.values()))
-        # Ids and option names are held again as strings, at up to four bytes a character.
-        names = sum(len(name) + sum(map(len, each)) for name, each in call.options.items())
-        held += len(call.rest_json) + ENTRY_BYTES * entries + 4 * names
+        # Ids and option names are also held as strings, at up to four bytes a character.
+        names = [*call.options, *chain.from_iterable(call.options.values())]
+        held += len(call.rest_json) + ENTRY_BYTES * len(names) + 4 * len("".join(names))
     return held

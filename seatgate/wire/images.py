@@ -105,6 +105,10 @@ class ImageFinder:
                 value[step] = self.lift(child, (*place, step))
         return value
 
+    def may_change(self, text: str) -> bool:
+        """False if `lift` would surely leave the text, and any part of it, as it is."""
+        return self._references is not None or _may_hold_image(text)
+
     def finish(self, max_images: int) -> list[Image]:
         """The images, once all text has been searched. A text-only shim has `max_images` 0."""
         for reference in self._assets:

@@ -17,6 +17,7 @@ MAX_OPTIONS = 255
 MAX_INSTRUCTION_DEPTH = 32  # each value is indented by its depth, so deep nesting inflates a prompt
 
 FIELDS = ("type", "instructions", "criteria", "threshold")
+_FIELD_SET = frozenset(FIELDS)
 _ALIASES = {"noul_threshold": "threshold"}
 # What clients keep beside a question for their own use.
 NAMING_FIELDS = ("id", "key", "name", "label", "title")
@@ -44,7 +45,7 @@ def read_question(name: str, given: object) -> Json:
     instructions = fields.get("instructions")
     if instructions is not None:  # the shim would ask the word "null"
         question["instructions"] = instructions
-    if instructions in _EMPTY:
+    if not instructions:
         _refuse_question_in_name(name, given, place)
     criteria = _criteria(kind, fields.get("criteria"), (*place, "criteria"))
     if criteria:
@@ -69,6 +70,8 @@ def indentation(question: Json, place: Place) -> int:
 
 
 def _known_fields(given: Json, place: Place) -> Json:
+    if given.keys() <= _FIELD_SET:
+        return given
     fields: Json = {}
     for written, value in given.items():
         lowered = written.lower()

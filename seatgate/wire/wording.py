@@ -50,6 +50,8 @@ class Wording:
 
     def question(self, question: Json, place: Place) -> tuple[Json, dict[str, str]]:
         """A checked question in strings alone, and what its answer must have changed back."""
+        if self._is_plain(question):
+            return question, {}
         worded = dict(question)
         originals: dict[str, str] = {}
         if "instructions" in question:
@@ -66,6 +68,17 @@ class Wording:
         elif criteria:
             worded["criteria"] = self._options(criteria, place, originals)
         return worded, originals
+
+    def _is_plain(self, question: Json) -> bool:
+        """Nearly every question is plain strings, which one look at all of them together shows."""
+        criteria = question.get("criteria", ())
+        descriptions = criteria.values() if isinstance(criteria, dict) else ()
+        try:
+            text = " ".join([question.get("instructions", ""), *criteria, *descriptions])
+            text.encode()
+        except (TypeError, UnicodeError):  # not all strings, or half an emoji
+            return False
+        return "<|" not in text and not self._images.may_change(text)
 
     def _instructions(self, value: Any, place: Place) -> str:
         """Structured instructions are laid out as the vendor's renderer lays them out."""
