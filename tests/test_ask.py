@@ -1,4 +1,4 @@
-import io
+import base64
 import json
 import os
 import pty
@@ -6,10 +6,11 @@ import shutil
 import signal
 import subprocess
 import sys
-from http.client import HTTPMessage
+import threading
 from types import SimpleNamespace
 
 import pytest
+from client_rig import PNG, budget_spent, from_revision, in_process, reply, watch_requests
 from rig import (
     ASK,
     PATIENCE,
@@ -23,47 +24,19 @@ from rig import (
     questions,
 )
 
-from seatgate.cli.main import main
-from seatgate.client import batch
-from seatgate.web.client import Client, Response
+from seatgate.client import sender
+from seatgate.web.client import TransportError
+from seatgate.wire.decode import MAX_BODY_BYTES
 
 
 @pytest.fixture
 def ask(monkeypatch, capsys, tmp_path):
-    """Runs the command in this process, in an empty folder, with only FRONT_TOKEN set."""
-    monkeypatch.setattr(os, "environ", clean_environ(FRONT_TOKEN=TOKEN))
-    monkeypatch.chdir(tmp_path)
-
-    def run(rig, *args, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        status = main(["ask", *(["--url", rig.url] if rig else []), *map(str, args)])
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=status, out=out, err=err)
-
-    return run
+    return in_process("ask", monkeypatch, capsys, tmp_path)
 
 
 @pytest.fixture
 def sent(monkeypatch):
-    """Each request's path and body. Any `replies` are given first, in the gateway's place."""
-    seen, real = SimpleNamespace(requests=[], replies=[]), Client.request
-
-    def request(self, method, path, body, seconds, *headers):
-        if headers and "Authorization" in headers[0]:
-            seen.requests.append((path, body))
-            if seen.replies and (scripted := seen.replies.pop(0)):
-                return scripted
-        return real(self, method, path, body, seconds, *headers)
-
-    monkeypatch.setattr(Client, "request", request)
-    return seen
-
-
-def reply(status, body=b'{"error": "scripted"}', **headers):
-    message = HTTPMessage()
-    for name, value in headers.items():
-        message[name.replace("_", "-")] = value
-    return Response(status, message, body)
+    return watch_requests(monkeypatch)
 
 
 def line(state):
@@ -136,6 +109,15 @@ def test_whole_requests_of_every_shape_are_drawn(ask, rig):
         assert shown in ask(rig, stdin=json.dumps(body, indent=1).encode()).out
 
 
+def test_images_are_sent_with_or_without_a_state(ask, rig, sent, tmp_path):
+    (tmp_path / "photo.jpg").write_bytes(PNG)  # the content names the type, not the ending
+    assert ask(rig, "Red?", "--image", "photo.jpg", stdin=b"not for us").status == 0
+    assert ask(rig, "Same?", "--state", "x", *["--image", "photo.jpg"] * 2).status == 0
+    uri = "data:image/png;base64," + base64.b64encode(PNG).decode()
+    bodies = [json.loads(body) for _, body in sent.requests]
+    assert [(body["state"], body["images"]) for body in bodies] == [("", [uri]), ("x", [uri] * 2)]
+
+
 def test_a_refusal_shows_its_message_and_counts(ask, rigs):
     rig = rigs(cap=100)
     refusal = rig.post(ASK, body := questions(state="word " * 200)).json()
@@ -158,9 +140,10 @@ def test_a_refusal_shows_its_message_and_counts(ask, rigs):
         ),
         (["Q?", "--batch", "-"], "either"),
         (["--output", "out"], "--batch"),
-        (["--batch", "-", "--concurrency", "0"], "from 1"),
+        (["Q?", "--image", "missing.png"], "cannot read the image missing.png"),
+        (["Q?", "--image", __file__], "is not a PNG"),
         (["--batch", "missing"], "cannot read missing"),
-        (["--token-file", "missing"], "cannot read the token file"),
+        (["--token-file", "missing"], "the token file"),
         (["--url", "box:8034"], "--url must"),
         (["--url", "https://127.0.0.1:1", "--cacert", __file__], "no PEM certificate"),
     ],
@@ -226,7 +209,7 @@ def test_a_batch_routes_unchanged_bytes_by_shape_and_reports_bad_lines_by_number
         b"\xef\xbb\xbf"
         + b"\r\n".join(body for _, body in bodies)
         + b"\r\n \r\n"
-        + line("x" * (4 << 20))
+        + line("x" * MAX_BODY_BYTES)
     )
     done = ask(rig, "--batch", "-", "--concurrency", 1, stdin=saved)
     assert sent.requests == bodies
@@ -256,7 +239,7 @@ def test_a_file_that_is_not_json_lines_is_refused_whole(ask, sent, saved):
     ],
 )
 def test_the_wait_comes_from_the_headers(headers, seconds):
-    assert batch.retry_seconds(reply(429, **headers)) == seconds
+    assert sender.retry_seconds(reply(429, **headers)) == seconds
 
 
 def test_429_and_503_are_retried(ask, rig, sent, files):
@@ -266,12 +249,12 @@ def test_429_and_503_are_retried(ask, rig, sent, files):
 
 
 @pytest.mark.parametrize(
-    ("health", "status", "results"), [(200, 1, [(1, 503), *answered(6)[1:]]), (503, 2, [])]
+    ("health", "status", "results"), [(200, 1, [(1, 503), *answered(6)[1:]]), (503, 2, [(1, 503)])]
 )
 def test_a_lasting_503_ends_the_run_only_in_an_outage(
     ask, rig, sent, files, monkeypatch, health, status, results
 ):
-    monkeypatch.setattr(batch, "OUTAGE_SECONDS", 0)
+    monkeypatch.setattr(sender, "OUTAGE_SECONDS", 0)
     sent.replies += [reply(503), reply(health)]
     assert ask(rig, *files.args, "--concurrency", 1).status == status
     assert outcomes(files.output.read_text()) == results
@@ -291,8 +274,41 @@ def test_what_would_befall_every_line_stops_the_run(ask, rig, sent, files, troub
     assert len(sent.requests) <= 2
 
 
-def test_a_resumed_run_asks_only_what_failed_or_is_missing(ask, rig, sent, files):
-    sent.replies += [None, reply(502), reply(422), reply(504)]
+def test_a_restart_is_waited_out(ask, rig, sent, files, monkeypatch):
+    def hang_up(_response):
+        raise TransportError("closed the connection without a reply")
+
+    monkeypatch.setattr(sender, "RECONNECT_SECONDS", 0)
+    sent.replies += [None, hang_up, reply(502, b"<html>Bad Gateway</html>"), hang_up]
+    done = ask(rig, *files.args, "--concurrency", 1)
+    assert (done.status, outcomes(files.output.read_text())) == (0, answered(6))
+    assert done.err.count("waiting to retry") == 1
+
+
+def test_a_spent_budget_stops_the_run_and_keeps_every_answer(ask, rig, sent, files):
+    """The answer to line 2 arrives after line 1 has been refused, and is kept all the same."""
+    second_is_sent = threading.Event()
+
+    def by_line(response):
+        if response.json()["usage"]["input_tokens"] > 200:
+            assert second_is_sent.wait(PATIENCE)
+            return budget_spent()
+        second_is_sent.set()
+        return response
+
+    files.source.write_bytes(line("word " * 300) + b"\n" + line("short") + b"\n")
+    sent.replies += [by_line, by_line]
+    done = ask(rig, *files.args)
+    assert (done.status, outcomes(files.output.read_text())) == (2, [(1, 429), (2, 200)])
+    assert done.err.splitlines() == [
+        "1 answered, 0 refused, 0 failed, 1 left",
+        "seatgate: the budget is spent until Monday",
+    ]
+    assert (ask(rig, *files.args).status, len(sent.requests)) == (0, 3)
+
+
+def test_a_resumed_run_asks_all_that_has_no_answer(ask, rig, sent, files):
+    sent.replies += [None, reply(502), reply(422)]
     ask(rig, *files.args, "--concurrency", 1)
     before = files.output.read_bytes().splitlines(keepends=True)
     files.output.write_bytes(b"".join(before[:5]) + before[5][:50])
@@ -300,18 +316,49 @@ def test_a_resumed_run_asks_only_what_failed_or_is_missing(ask, rig, sent, files
     files.source.write_bytes(lines(6).replace(b"\n", b"\r\n"))
     sent.requests.clear()
     done = ask(rig, *files.args, "--concurrency", 1)
-    assert [body for _, body in sent.requests] == [line(f"state {number}") for number in (2, 4, 6)]
-    assert outcomes(files.output.read_text()) == [
-        (1, 200),
-        (2, 200),
-        (3, 422),
-        (4, 200),
-        (5, 200),
-        (6, 200),
-    ]
-    assert files.output.read_bytes().splitlines(keepends=True)[::2] == before[::2]
-    assert (done.status, files.output.stat().st_mode & 0o777) == (1, 0o600)
-    assert "5 answered, 1 refused, 0 failed" in done.err
+    assert [body for _, body in sent.requests] == [line(f"state {number}") for number in (2, 3, 6)]
+    after = files.output.read_bytes().splitlines(keepends=True)
+    assert (after[0], after[3:5]) == (before[0], before[3:5])
+    assert (done.status, outcomes(files.output.read_text())) == (0, answered(6))
+    assert files.output.stat().st_mode & 0o777 == 0o600
+    assert "6 answered, 0 refused, 0 failed" in done.err
+
+
+def test_results_that_1_0_0_wrote_resume(ask, rig, sent, files):
+    """It answered lines 1 and 4, refused line 2 under a lower cap, and was stopped before 5."""
+    shutil.copy(ROOT / "tests/ask_requests_v1.jsonl", files.source)
+    shutil.copy(ROOT / "tests/ask_results_v1.jsonl", files.output)
+    before = files.output.read_text().splitlines()
+    done = ask(rig, *files.args)
+    assert outcomes(files.output.read_text()) == [(1, 200), (2, 200), (4, 200), (5, 200)]
+    assert files.output.read_text().splitlines()[:3:2] == before[::2]
+    assert (done.status, len(sent.requests)) == (0, 2)
+    assert "2 of those answers came through seatgate 1.0.0" in done.err
+
+
+def test_two_revisions_never_share_a_file(ask, rig, sent, files):
+    sent.replies += [from_revision("old"), from_revision("old")]
+    first = ask(rig, *files.args, "--concurrency", 1)
+    kept = files.output.read_text()
+    resumed = ask(rig, *files.args)
+    assert (outcomes(kept), files.output.read_text()) == (answered(2), kept)
+    for done in first, resumed:
+        assert done.status == 2
+        assert "the answers so far are from revision old" in done.err
+
+
+@pytest.mark.parametrize("rewritten", [b"", lines(100).replace(b"state 9", b"state X9")])
+def test_a_run_stops_when_its_input_is_rewritten(ask, rig, sent, files, rewritten):
+    def rewrite(response):
+        files.source.write_bytes(rewritten)
+        return response
+
+    files.source.write_bytes(lines(100))
+    sent.replies += [None, rewrite]
+    done = ask(rig, *files.args, "--concurrency", 1)
+    assert done.status == 2
+    assert "in.jsonl changed during the run" in done.err
+    assert not any(b"state X" in body for _, body in sent.requests)
 
 
 @pytest.mark.parametrize(

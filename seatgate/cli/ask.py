@@ -4,21 +4,26 @@ import argparse
 import io
 import json
 import sys
+from contextlib import closing
 from pathlib import Path
-from typing import Any
 
-from seatgate.cli.connect import add_remote_options, connect
-from seatgate.client.batch import run_batch
-from seatgate.client.remote import Remote, error_message, printable
+from seatgate.cli.connect import (
+    DEFAULT_CONCURRENCY,
+    EXIT_STATUSES,
+    add_concurrency_option,
+    add_remote_options,
+    connect,
+)
+from seatgate.cli.terminal import ProgressLine, bars, printable, show
+from seatgate.client.batch import Batch
+from seatgate.client.images import image_uri
+from seatgate.client.remote import Remote, json_bytes, route_of
+from seatgate.client.replies import error_message
 from seatgate.config import read_text
 from seatgate.errors import SetupError
+from seatgate.wire.json_text import Json
 
-BAR_WIDTH = 30
-DEFAULT_CONCURRENCY = 16
-MAX_CONCURRENCY = 128
 _QUESTION_ID = "answer"  # of the one question that flags can ask
-
-Json = dict[str, Any]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +46,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     state.add_argument("--state-file", type=Path, metavar="FILE", help="the same, from a file")
     one.add_argument(
+        "--image",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help="an image for the model to see; repeatable",
+    )
+    one.add_argument(
         "--json", action="store_true", help="print the gateway's reply instead of bars"
     )
     many = parser.add_argument_group("a file of requests")
@@ -53,23 +65,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="where the results go; the same command resumes it (default: standard output)",
     )
-    many.add_argument(
-        "--concurrency",
-        type=int,
-        metavar="N",
-        help=f"requests at once (default: {DEFAULT_CONCURRENCY})",
-    )
+    add_concurrency_option(parser)
     add_remote_options(parser)
-    parser.epilog = (
-        "Exit status: 0 all answered, 1 something refused or failed, 2 could not run or go on."
-    )
+    parser.epilog = EXIT_STATUSES
 
 
 def run(args: argparse.Namespace) -> int:
     _check_flags(args)
     remote = connect(args)
     if args.batch is not None:
-        return run_batch(remote, args.batch, args.output, args.concurrency or DEFAULT_CONCURRENCY)
+        return _ask_batch(remote, args)
     return _ask_once(remote, args)
 
 
@@ -77,9 +82,9 @@ def _check_flags(args: argparse.Namespace) -> None:
     def any_given(*names: str) -> bool:
         return any(getattr(args, name) is not None for name in names)
 
-    if args.question is None and any_given("option", "state", "state_file"):
+    if args.question is None and any_given("option", "state", "state_file", "image"):
         raise SetupError(
-            "--option, --state and --state-file need a question",
+            "--option, --state, --state-file and --image need a question",
             'add one, as in: ask "Is it urgent?" --state TEXT',
         )
     if args.question is not None and args.batch is not None:
@@ -88,34 +93,57 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise SetupError(
             "--output and --concurrency are for a file of requests", "add --batch FILE"
         )
-    if args.concurrency is not None and not 1 <= args.concurrency <= MAX_CONCURRENCY:
-        raise SetupError(
-            f"--concurrency is {args.concurrency}", f"give a number from 1 to {MAX_CONCURRENCY}"
-        )
+
+
+def _ask_batch(remote: Remote, args: argparse.Namespace) -> int:
+    shares_screen = args.output is None and sys.stdout.isatty()
+    again = "the same command resumes" if args.output else "with --output a run can be resumed"
+    with closing(ProgressLine(shares_screen=shares_screen)) as progress:
+        batch = Batch(remote, args.concurrency or DEFAULT_CONCURRENCY, progress)
+        try:
+            batch.run(args.batch, args.output)
+        except KeyboardInterrupt:
+            progress.say(f"seatgate: interrupted; {again}")
+            raise
+        finally:
+            if batch.total:
+                progress.say(_batch_totals(batch))
+        if batch.outcomes["failed"]:
+            progress.say(f"seatgate: the failures may pass; {again} and asks those lines again")
+    return 0 if batch.outcomes["answered"] == batch.total else 1
+
+
+def _batch_totals(batch: Batch) -> str:
+    parts = [f"{batch.outcomes[name]} {name}" for name in ("answered", "refused", "failed")]
+    left = batch.total - batch.outcomes.total()
+    if left:
+        parts.append(f"{left} left")
+    return ", ".join(parts)
 
 
 def _ask_once(remote: Remote, args: argparse.Namespace) -> int:
-    response = remote.ask(_request_body(args))
+    body = _request_body(args)
+    response = remote.request(route_of(body), body)
     reply = response.json()
     if args.json:
         print(json.dumps(reply, indent=2))
     if response.status != 200:
-        print(f"seatgate: {error_message(response)}", file=sys.stderr)
+        print(f"seatgate: {printable(error_message(response))}", file=sys.stderr)
         if "cap" in reply:
             print(_token_counts(reply), file=sys.stderr)
         return 1
     if args.json:
         return 0
     try:
-        blocks = [_bars(args.question or name, answer) for name, answer in _answers(reply)]
-        blocks.append(_token_counts(reply["_admission"]))
+        lines = []
+        for name, answer in _answers(reply):
+            lines += [*_answer_lines(args.question or name, answer), ""]
+        lines.append(_token_counts(reply["_admission"]))
     except (LookupError, TypeError, ValueError, AttributeError):
         raise SetupError(
             f"the reply from {remote.url} cannot be drawn as bars", "--json shows it"
         ) from None
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a terminal may lack the bars' characters
-    print("\n\n".join(blocks))
+    show(lines)
     return 0
 
 
@@ -123,8 +151,10 @@ def _request_body(args: argparse.Namespace) -> bytes:
     if args.question is None:
         return _standard_input("give a QUESTION, or pipe in a JSON request")
     question = _question(args.question, args.option)
-    request = {"state": _state(args), "questions": {_QUESTION_ID: question}}
-    return json.dumps(request, ensure_ascii=False).encode(errors="backslashreplace")
+    request: Json = {"state": _state(args), "questions": {_QUESTION_ID: question}}
+    if args.image:
+        request["images"] = [image_uri(path) for path in args.image]
+    return json_bytes(request)
 
 
 def _question(instructions: str, options: list[str] | None) -> Json:
@@ -147,6 +177,8 @@ def _state(args: argparse.Namespace) -> str:
         return str(args.state)
     if args.state_file:
         return read_text(args.state_file, "the state file").rstrip("\n")
+    if args.image:
+        return ""  # reading standard input here would swallow a shell loop's list of files
     data = _standard_input("give --state or --state-file, or pipe the state in")
     try:
         return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().rstrip("\n")
@@ -169,7 +201,7 @@ def _answers(reply: Json) -> list[tuple[str, Json]]:
     return [(result["id"], result["native"]) for result in reply.get("results", [reply])]
 
 
-def _bars(title: str, answer: Json) -> str:
+def _answer_lines(title: str, answer: Json) -> list[str]:
     if answer["type"] == "noul":
         shares = {"yes": answer["noul"], "no": 1 - answer["noul"]}
         verdict = "yes" if answer.get("decision", answer["noul"] >= 0.5) else "no"
@@ -180,13 +212,11 @@ def _bars(title: str, answer: Json) -> str:
         shares = answer["probabilities"]
         verdict = answer["choice"]
     legend = answer.get("legend", {})
-    lines = [f"{title}  ->  {verdict}"]
-    for name, share in shares.items():
-        bar = "█" * round(share * BAR_WIDTH)
-        label = f"{name}: {legend[name]}" if name in legend else name
-        # The label goes last, where wide characters cannot push a bar aside.
-        lines.append(f"  {bar:.<{BAR_WIDTH}} {share:6.1%}  {label}")
-    return "\n".join(printable(line) for line in lines)
+    labelled = {
+        f"{name}: {legend[name]}" if name in legend else name: share
+        for name, share in shares.items()
+    }
+    return [f"{title}  ->  {verdict}", *bars(labelled)]
 
 
 def _token_counts(admission: Json) -> str:

@@ -1,4 +1,4 @@
-"""The flags with which a client command finds the gateway."""
+"""The flags that the client commands share: where the gateway is, and how hard to load it."""
 
 import argparse
 import os
@@ -6,6 +6,12 @@ from pathlib import Path
 
 from seatgate.client.remote import Remote
 from seatgate.config import load_settings
+
+DEFAULT_CONCURRENCY = 16
+MAX_CONCURRENCY = 128
+EXIT_STATUSES = (
+    "Exit status: 0 all answered, 1 something refused or failed, 2 could not run or go on."
+)
 
 
 def add_remote_options(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +32,21 @@ def add_remote_options(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="PEM certificates to trust (default: the system's, and the setting tls_cert)",
     )
+
+
+def add_concurrency_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--concurrency",
+        type=_concurrency,
+        metavar="N",
+        help=f"requests at once, up to {MAX_CONCURRENCY} (default: {DEFAULT_CONCURRENCY})",
+    )
+
+
+def _concurrency(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= MAX_CONCURRENCY:
+        raise argparse.ArgumentTypeError(f"give a number from 1 to {MAX_CONCURRENCY}")
+    return int(text)
 
 
 def connect(args: argparse.Namespace) -> Remote:

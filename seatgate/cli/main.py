@@ -11,6 +11,7 @@ from importlib import import_module
 
 from seatgate import __version__
 from seatgate.cli.options import add_config_option
+from seatgate.cli.terminal import printable
 from seatgate.errors import SetupError
 
 COMMANDS = {
@@ -20,6 +21,7 @@ COMMANDS = {
     "usage": "show what each key has used, by day or month",
     "doctor": "check the settings, the gateway and its replicas, and name each remedy",
     "ask": "ask for one decision, or for a file of them",
+    "judge": "ask a rubric's questions about many records, and write a table",
     "stats": "show a running gateway's figures",
 }
 _DESCRIPTION = (
@@ -37,7 +39,7 @@ def main(argv: list[str] | None = None) -> int:
         status: int = command.run(args)
         sys.stdout.flush()
     except SetupError as error:
-        print(f"seatgate: {error}", file=sys.stderr)
+        print(f"seatgate: {printable(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

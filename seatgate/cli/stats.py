@@ -7,7 +7,8 @@ from typing import Any
 
 from seatgate.cli.connect import add_remote_options, connect
 from seatgate.cli.table import table
-from seatgate.client.remote import error_message, printable
+from seatgate.cli.terminal import printable
+from seatgate.client.replies import error_message
 from seatgate.errors import SetupError
 
 RECENT_WINDOWS = 60  # of one second each

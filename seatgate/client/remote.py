@@ -5,9 +5,11 @@ import ssl
 from http.client import HTTPMessage
 from pathlib import Path
 
+from seatgate.client.replies import error_message
 from seatgate.config import Settings, parse_url, url_of
 from seatgate.errors import Refusal, SetupError
 from seatgate.web.client import JSON_HEADERS, Client, Response, TransportError, Unreachable
+from seatgate.wire import json_text
 from seatgate.wire.decide import route_for
 from seatgate.wire.decode import MAX_BODY_BYTES
 
@@ -21,6 +23,10 @@ _LOOPBACK = {
 }
 _SPARE_SECONDS = 60  # the gateway's own time-outs come first, since they say what was slow
 _PROXY_STATUSES = (413, 429, 503)  # a proxy may send these without a JSON body
+
+
+class ConnectionLost(SetupError):
+    """No reply came from the gateway, as happens while it restarts."""
 
 
 class Remote:
@@ -41,6 +47,9 @@ class Remote:
 
     def request(self, path: str, body: bytes | None = None) -> Response:
         """GET, or POST with a body. Raises SetupError for what would fail every other request."""
+        if body is not None and len(body) > MAX_BODY_BYTES:
+            # The gateway may hang up on such a body, which would look like an outage.
+            return _too_large()
         method = "GET" if body is None else "POST"
         try:
             response = self._client.request(method, path, body, self._timeout, self._headers)
@@ -53,16 +62,14 @@ class Remote:
             )
         if response.status in (404, 405):
             raise self.not_a_gateway(response)
-        if response.status not in _PROXY_STATUSES and not response.json():
-            raise self.not_a_gateway(response)
-        return response
-
-    def ask(self, body: bytes) -> Response:
-        """Send a body unchanged, to the route that takes its shape."""
-        if len(body) > MAX_BODY_BYTES:
-            # The gateway may hang up on such a body, which would look like an outage.
-            return _too_large()
-        return self.request(_route(body), body)
+        if response.status in _PROXY_STATUSES or response.json():
+            return response
+        if response.status in (502, 504):
+            raise ConnectionLost(
+                f"a proxy at {self.url} cannot reach the gateway (HTTP {response.status})",
+                "check that the gateway runs",
+            )
+        raise self.not_a_gateway(response)
 
     def not_a_gateway(self, response: Response) -> SetupError:
         return SetupError(
@@ -79,27 +86,21 @@ class Remote:
                 "pass --cacert, and --url with a name on its certificate",
             )
         if isinstance(error, Unreachable) and not isinstance(origin, ssl.SSLError):
-            return SetupError(f"{gateway} {error}", "start it, or pass its address as --url")
-        return SetupError(
+            return ConnectionLost(f"{gateway} {error}", "start it, or pass its address as --url")
+        return ConnectionLost(
             f"{gateway} {error}",
             "check that it runs, and whether its address starts with http or https",
         )
 
 
-def error_message(response: Response) -> str:
-    """A refusal's message, fit for a terminal."""
-    match response.json():
-        case {"detail": {"message": message} | [{"msg": message}, *_]} | {"error": message}:
-            return printable(message)
-    return f"HTTP {response.status}"
+def json_bytes(value: object) -> bytes:
+    """Compact JSON, with numbers as they were written."""
+    # Half of a surrogate pair has no UTF-8, but its backslash form is JSON's own escape.
+    return json_text.dumps(value).encode(errors="backslashreplace")
 
 
-def printable(text: object) -> str:
-    """Spell out control characters, so that no text can move the cursor or forge a line."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
-
-
-def _route(body: bytes) -> str:
+def route_of(body: bytes) -> str:
+    """The route that takes a body of this shape."""
     try:
         request = json.loads(body)
     except (ValueError, RecursionError):

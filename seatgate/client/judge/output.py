@@ -1,0 +1,141 @@
+"""The table: its columns, and writing it as CSV or JSON Lines."""
+
+import csv
+import hashlib
+import os
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from seatgate.client.judge.rubric import Answer, Question
+from seatgate.client.judge.store import Store
+from seatgate.client.judge.worklist import Listed
+from seatgate.errors import SetupError
+from seatgate.wire import json_text
+
+SUFFIXES = (".csv", ".jsonl")
+_FIRST_COLUMNS = ("id", "status")
+_LAST_COLUMNS = ("tokens", "revision", "reason", "tokens_over", "message")
+# Where a spreadsheet would start a formula. In many countries it splits a line at semicolons.
+_FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[=+\-@])')
+_PLAIN_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?")
+
+
+class Row(NamedTuple):
+    record: Listed
+    answers: list[Answer | None]  # one for each question
+    tokens: int
+
+
+class Table:
+    def __init__(
+        self, path: Path, questions: list[Question], kept: Sequence[str], revision: str
+    ) -> None:
+        self._path = path
+        self._questions = questions
+        self._revision = revision
+        self._answer_columns = [_answer_columns(question) for question in questions]
+        answers = [name for names in self._answer_columns for name in names]
+        taken = {*_FIRST_COLUMNS, *answers, *_LAST_COLUMNS}
+        kept = [f"record.{name}" if name in taken else name for name in kept]
+        self._columns = [*_FIRST_COLUMNS, *kept, *answers, *_LAST_COLUMNS]
+        name, count = Counter(self._columns).most_common(1)[0]
+        if count > 1:
+            raise SetupError(
+                f"the table would have two columns named {name!r}",
+                "give that question another id, or leave out a repeated --keep",
+            )
+
+    def check_replaceable(self, store: Store) -> None:
+        """Only a table that a run wrote, and that nobody has edited since, may be overwritten."""
+        if not self._path.exists():
+            return
+        if not self._path.is_file():
+            raise SetupError(f"{self._path} is not a regular file", "choose another --output")
+        if self._path.stat().st_size and not store.has_output(_digest(self._path)):
+            raise SetupError(
+                f"{self._path} was edited or written by something else, so it is left alone",
+                "move or delete it, and run the same command again",
+            )
+
+    def write(self, rows: Iterable[Row], store: Store) -> None:
+        """The old table stays whole until the new one is."""
+        path = Path(os.path.realpath(self._path))
+        part = path.with_name(f".{path.name}.part")
+        is_csv = self._path.suffix.lower() == ".csv"
+        # Excel reads a CSV file as UTF-8 only if it starts with a byte order mark.
+        encoding = "utf-8-sig" if is_csv else "utf-8"
+        try:
+            with part.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+                if path.exists():
+                    shutil.copymode(path, part)
+                if is_csv:
+                    self._write_csv(file, rows)
+                else:
+                    self._write_json_lines(file, rows)
+                file.flush()
+                os.fsync(file.fileno())
+            store.add_output(_digest(part), self._revision)
+            self.check_replaceable(store)
+            part.replace(path)
+        finally:
+            part.unlink(missing_ok=True)
+
+    def _write_csv(self, file: TextIO, rows: Iterable[Row]) -> None:
+        # Text is always quoted, so that no spreadsheet splits it at a semicolon or a tab.
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow([_csv_cell(name) for name in self._columns])
+        for row in rows:
+            cells = self._cells(row)
+            writer.writerow([cell if type(cell) is float else _csv_cell(cell) for cell in cells])
+
+    def _write_json_lines(self, file: TextIO, rows: Iterable[Row]) -> None:
+        for row in rows:
+            cells = dict(zip(self._columns, self._cells(row), strict=True))
+            file.write(json_text.dumps(cells) + "\n")
+
+    def _cells(self, row: Row) -> list[object]:
+        problem = row.record.problem
+        cells = [row.record.id, problem.status if problem else "answered", *row.record.kept]
+        for question, answer, columns in zip(
+            self._questions, row.answers, self._answer_columns, strict=True
+        ):
+            cells += _answer_cells(question, answer) if answer else [None] * len(columns)
+        cells += [row.tokens, self._revision]
+        if problem:
+            return [*cells, problem.reason, problem.tokens_over, problem.message]
+        return [*cells, None, None, None]
+
+
+def _answer_columns(question: Question) -> list[str]:
+    columns = [question.id, *(f"{question.id}.{option}" for option in question.prompt.options)]
+    if question.reversed_prompt:
+        columns.append(f"{question.id}.flipped")
+    return columns
+
+
+def _answer_cells(question: Question, answer: Answer) -> list[object]:
+    cells: list[object] = [question.prompt.options[answer.winner], *answer.probabilities]
+    if question.is_score:
+        cells[0] = sum(level * share for level, share in enumerate(answer.probabilities))
+    if question.reversed_prompt:
+        cells.append(answer.flipped)
+    return cells
+
+
+def _csv_cell(value: object) -> object:
+    """A value that a spreadsheet will not run: an apostrophe goes before any formula."""
+    if value is None or isinstance(value, int):
+        return value
+    text = value if isinstance(value, str) else json_text.dumps(value)
+    if text.isalnum() or _PLAIN_NUMBER.fullmatch(text):
+        return text
+    return _FORMULA_START.sub(r"\1'", text)
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

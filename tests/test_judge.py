@@ -1,0 +1,365 @@
+"""`judge`, from its command line to its table."""
+
+import csv
+import json
+import re
+import shlex
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from client_rig import PNG, budget_spent, from_revision, in_process, reply, watch_requests
+from rig import ASK, PATIENCE, ROOT, TOKEN, clean_environ, decision, eventually
+
+from seatgate.client.judge.store import FORMAT_VERSION
+from seatgate.web.client import Response
+
+TEAM = {"instructions": "Which team?", "criteria": {"billing": "refund", "web": "checkout"}}
+OUTAGE = {"type": "noul", "instructions": "Is it an outage?"}
+URGENCY = {"type": "score", "instructions": "How urgent?", "criteria": ["later", "now"]}
+QUESTIONS = {"team": TEAM, "outage": OUTAGE, "urgency": URGENCY}
+TEXTS = {"a": "please refund me", "b": "checkout outage now", "c": "refund later"}
+ARGS = ["records.jsonl", "--rubric", "rubric.json", "--output", "out.csv"]
+
+
+def write_records(texts):
+    lines = [json.dumps({"id": name, "text": text}) + "\n" for name, text in texts.items()]
+    Path("records.jsonl").write_text("".join(lines))
+
+
+def write_rubric(questions):
+    Path("rubric.json").write_text(json.dumps({"questions": questions}))
+
+
+def table(name="out.csv"):
+    with open(name, encoding="utf-8-sig", newline="") as file:
+        return {row["id"]: row for row in csv.DictReader(file)}
+
+
+def paid(sent):
+    """The text and the number of questions of each request for answers, since the last look."""
+    bodies = [json.loads(body) for path, body in sent.requests if path == ASK]
+    sent.requests.clear()
+    return sorted((body["state"]["text"], len(body["questions"])) for body in bodies)
+
+
+def with_answer(**fields):
+    """A scripted reply: the gateway's own, with these fields in its last answer."""
+
+    def edit(response):
+        body = response.json()
+        list(body["answers"].values())[-1].update(fields)
+        return Response(200, response.headers, json.dumps(body).encode())
+
+    return edit
+
+
+@pytest.fixture
+def judge(monkeypatch, capsys, tmp_path):
+    """Runs with ARGS and any more flags. The records and the rubric are in place."""
+    run = in_process("judge", monkeypatch, capsys, tmp_path)
+    write_records(TEXTS)
+    write_rubric(QUESTIONS)
+    return lambda rig, *flags, args=ARGS: run(rig, *args, *flags)
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    return watch_requests(monkeypatch)
+
+
+def test_a_row_holds_what_the_gateway_answers_for_that_record(judge, rig):
+    done = judge(rig)
+    direct = rig.post(ASK, {"state": {"text": TEXTS["b"]}, "questions": QUESTIONS}).json()
+    team, outage, urgency = direct["answers"].values()
+    assert (done.status, list(table())) == (0, ["a", "b", "c"])
+    row = table()["b"]
+    assert float(row.pop("outage.no")) == pytest.approx(1 - outage["noul"])
+    assert row == {
+        "id": "b",
+        "status": "answered",
+        "team": "web",
+        "team.billing": str(team["probabilities"]["billing"]),
+        "team.web": str(team["probabilities"]["web"]),
+        "outage": "yes",
+        "outage.yes": str(outage["noul"]),
+        "urgency": str(urgency["score"]),
+        "urgency.0": str(urgency["probabilities"]["0"]),
+        "urgency.1": str(urgency["probabilities"]["1"]),
+        "tokens": str(direct["_admission"]["charged_tokens"]),
+        "revision": rig.get("/health").json()["model"]["revision"],
+        "reason": "",
+        "tokens_over": "",
+        "message": "",
+    }
+    assert "id: the column id\n  the model reads: text\n" in done.err
+    assert "66.7%  billing (2)" in done.out
+    tokens = sum(int(row["tokens"]) for row in table().values())
+    assert f"3 answered, 0 refused, 0 failed; {tokens} tokens paid" in done.out
+
+
+def test_only_what_is_new_is_paid_for(judge, rig, sent):
+    judge(rig)
+    first = table()
+    assert paid(sent) == [(text, 3) for text in sorted(TEXTS.values())]
+
+    write_records({"c": TEXTS["c"], "renamed": TEXTS["a"], "b": TEXTS["b"]})
+    write_rubric({"now": URGENCY, "outage": OUTAGE | {"threshold": 0.999}, "team": TEAM})
+    judge(rig)
+    assert (paid(sent), list(table())) == ([], ["c", "renamed", "b"])
+    assert table()["renamed"]["now"] == first["a"]["urgency"]
+    assert (first["b"]["outage"], table()["b"]["outage"]) == ("yes", "no")
+
+    write_records(TEXTS | {"c": "corrected", "d": "new", "twin": "new"})
+    write_rubric(QUESTIONS | {"extra": OUTAGE | {"instructions": "Is it polite?"}, "twin": TEAM})
+    judge(rig)
+    assert paid(sent) == [(TEXTS["b"], 1), ("corrected", 4), ("new", 4), (TEXTS["a"], 1)]
+
+    assert judge(rig, "--output", "out.jsonl").status == 0
+    rows = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+    as_csv = [
+        {name: "" if cell is None else str(cell) for name, cell in row.items()} for row in rows
+    ]
+    assert (paid(sent), as_csv) == ([], list(table().values()))
+
+
+def test_decisions_in_toml_get_the_answers_of_the_decide_route(judge, rig):
+    Path("rubric.toml").write_text(
+        '\ufeff[[decisions]]\r\nid = "d"\r\nquestion = "Which team?"\r\noptions = ['
+        '{id = "web", description = "the checkout page"}, {id = "billing", description = "money"}]'
+    )
+    assert judge(rig, "--rubric", "rubric.toml").status == 0
+    direct = rig.post("/decide", decision() | {"state": {"text": TEXTS["b"]}}).json()
+    assert [float(table()["b"][name]) for name in ("d.web", "d.billing")] == direct["probabilities"]
+
+
+@pytest.mark.parametrize(
+    ("rubric", "named"),
+    [
+        ("{", "not valid JSON"),
+        ({"team": TEAM}, '"questions" or "decisions"'),
+        ({"questions": QUESTIONS, "context": "x"}, "'context'"),
+        ({"questions": QUESTIONS | {"last": {"type": "stars"}}}, "questions.last"),
+        ({"questions": {}}, "questions"),
+        ({"decisions": [decision(), decision()]}, "two decisions"),
+        ({"decisions": [{"id": "d"}]}, "decision 0"),
+        ({"questions": {"status": TEAM}}, "two columns named 'status'"),
+    ],
+)
+def test_a_bad_rubric_is_refused_before_any_record_is_sent(judge, rig, sent, rubric, named):
+    Path("rubric.json").write_text(rubric if isinstance(rubric, str) else json.dumps(rubric))
+    done = judge(rig)
+    assert (done.status, paid(sent), done.err.count("\n")) == (2, [], 1)
+    assert named in done.err
+
+
+def test_a_repeated_id_in_the_last_row_is_found_before_the_first_is_sent(judge, rig, sent):
+    with open("records.jsonl", "a") as file:
+        file.write('{"id": "a", "text": "again"}\n')
+    done = judge(rig)
+    assert (done.status, paid(sent)) == (2, [])
+    assert "line 1 and line 4 have the same id, 'a'" in done.err
+
+
+def test_numbers_reach_the_model_as_written_and_a_kept_label_does_not(judge, rig):
+    Path("records.jsonl").write_text('{"id": 7, "price": 3.10, "team": "web", "grade": 1.50}')
+    judge(rig, "--keep", "team", "--keep", "grade")
+    assert rig.asked() == ['{"price":3.10}']
+    assert (table()["7"]["record.team"], table()["7"]["grade"]) == ("web", "1.50")
+
+
+def test_no_cell_can_become_a_formula(judge, rig):
+    cells = {"=1+1": "'=1+1", "@A1": "'@A1", "-A1": "'-A1", "-1.5": "-1.5", "x;=1": "x;'=1"}
+    write_records({name: f"\t {name}" for name in cells})
+    write_rubric({"=q": {"instructions": "Which?", "criteria": {"+a": None, "+b": None}}})
+    judge(rig, "--state", "text", "--keep", "text")
+    assert list(table()) == list(cells.values())
+    assert table()["'=1+1"]["text"] == "'\t =1+1"
+    assert table()["'=1+1"]["'=q"] in ("'+a", "'+b")
+    assert Path("out.csv").read_bytes().startswith('\ufeff"id"'.encode())
+
+
+def test_a_long_record_is_asked_in_parts_and_one_too_long_is_refused(judge, rigs, sent):
+    rig = rigs(cap=400)
+    questions = {f"q{n}": OUTAGE | {"instructions": f"{n}: is it so?"} for n in range(20)}
+    write_rubric(questions)
+    write_records({"long": "word " * 200, "too long": "word " * 400})
+    dry = judge(rig, "--dry-run")
+    assert (dry.status, paid(sent), list(Path().glob("out*"))) == (1, [], [])
+    done = judge(rig)
+
+    body = {"state": {"text": "word " * 400}, "questions": questions}
+    over = rig.post("/v1/count", body).json()["max_prompt_tokens"] - 400
+    long, too_long = table().values()
+    assert (done.status, long["status"], long["q19"]) == (1, "answered", "no")
+    assert set(rig.asked()) == {'{"text":"%s"}' % ("word " * 200)}
+    assert 2 < len(rig.asked()) < 8
+    assert [too_long[name] for name in ("status", "reason", "tokens_over", "tokens", "q0")] == [
+        "refused",
+        "max_tokens_exceeded",
+        str(over),
+        "0",
+        "",
+    ]
+    for run in dry, done:
+        assert f"too long: with its longest question it is {over} tokens over" in run.out
+    assert f"{int(long['tokens']):,} tokens to pay" in dry.out
+    assert "dry run: 0 tokens to pay" in judge(rig, "--dry-run").out
+
+
+def test_both_orders_are_averaged_and_flips_are_counted(judge, rig, sent):
+    write_records({"a": TEXTS["a"], "b": TEXTS["b"]})
+    write_rubric({"team": TEAM, "outage": OUTAGE})
+    judge(rig)
+    forward = float(table()["a"]["team.billing"])
+    sent.requests.clear()
+    sent.replies += [None, with_answer(probabilities={"web": 1.0, "billing": 0.0})]
+    done = judge(rig, "--both-orders", "--concurrency", 1)
+    (question,) = json.loads(sent.requests[1][1])["questions"].values()
+    assert (list(question["criteria"]), len(paid(sent))) == (["web", "billing"], 2)
+    flipped, steady = table().values()
+    assert (flipped["team"], float(flipped["team.billing"])) == ("web", forward / 2)
+    assert (flipped["team.flipped"], steady["team.flipped"]) == ("True", "False")
+    assert "flips with the options' order in 1 of 2" in done.out
+    assert re.search(r"least certain\n  a +team +web", done.out)
+
+
+def test_a_new_revision_answers_everything_and_changes_are_counted(judge, rigs, sent):
+    write_rubric({"outage": OUTAGE, "team": TEAM})
+    sent.replies += [None, with_answer(probabilities={"billing": 0.1, "web": 0.9})]
+    judge(rigs(model_revision="one"), "--concurrency", 1)
+    done = judge(rigs(model_revision="two"))
+    assert (len(paid(sent)), {row["revision"] for row in table().values()}) == (6, {"two"})
+    assert re.findall(r"(\d) of 3 changed since revision one", done.out) == ["0", "1"]
+
+
+def test_a_reply_of_another_revision_stops_the_run_and_is_kept_for_later(judge, rigs, sent):
+    sent.replies += [None, None, from_revision("two")]
+    done = judge(rigs(model_revision="one"), "--concurrency", 1)
+    assert (done.status, Path("out.csv").exists(), len(paid(sent))) == (2, False, 2)
+    assert "from revision one, and the gateway now answered with two" in done.err
+    judge(rigs(model_revision="two"))
+    assert paid(sent) == [(TEXTS["a"], 3), (TEXTS["c"], 3)]
+
+
+def test_a_spent_budget_stops_the_run_with_its_work_saved(judge, rig, sent):
+    sent.replies += [None, None, budget_spent()]
+    done = judge(rig, "--concurrency", 1)
+    assert (done.status, len(paid(sent))) == (2, 2)
+    assert done.err.endswith("seatgate: the budget is spent until Monday\n")
+    assert judge(rig).status == 0
+    assert paid(sent) == [(TEXTS["b"], 3), (TEXTS["c"], 3)]
+
+
+def test_a_failed_record_has_its_row_and_is_asked_again(judge, rig, sent):
+    sent.replies += [None, None, reply(502)]
+    assert judge(rig, "--concurrency", 1).status == 1
+    assert [row["status"] for row in table().values()] == ["answered", "failed", "answered"]
+    sent.requests.clear()
+    assert (judge(rig).status, paid(sent)) == (0, [(TEXTS["b"], 3)])
+
+
+def test_images_are_judged_by_their_content(judge, rig, sent):
+    Path("shots").mkdir()
+    Path("shots/red.png").write_bytes(PNG)
+    Path("list.csv").write_text("id,file,text\na,shots/red.png,note\nb,shots/gone.png,note\n")
+    assert judge(rig, "--image", "file", args=["list.csv", *ARGS[1:]]).status == 1
+    assert [row["reason"] for row in table().values()] == ["", "unreadable"]
+    assert judge(rig, args=["shots", *ARGS[1:]]).status == 0
+    Path("shots/red.png").rename("shots/renamed.png")
+    judge(rig, args=["shots", *ARGS[1:]])
+    Path("shots/renamed.png").write_bytes(PNG + b"\0")
+    judge(rig, args=["shots", *ARGS[1:]])
+    bodies = [json.loads(body) for path, body in sent.requests if path == ASK]
+    assert [(body["state"], len(body["images"])) for body in bodies] == [
+        ({"text": "note"}, 1),
+        ("", 1),
+        ("", 1),
+    ]
+
+
+def test_an_edited_table_is_not_overwritten(judge, rig):
+    judge(rig)
+    edited = Path("out.csv").read_bytes() + b"my notes\n"
+    Path("out.csv").write_bytes(edited)
+    done = judge(rig)
+    assert (done.status, Path("out.csv").read_bytes()) == (2, edited)
+    assert "out.csv was edited" in done.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--output", "records.jsonl"], "would replace or join the records"),
+        (["--output", "out.xlsx"], ".csv or .jsonl"),
+        (["--output", "nowhere/out.csv"], "does not exist"),
+        (["--store", "rubric.json"], "not a database"),
+        (["--store", "other.db"], "not a store of answers"),
+    ],
+)
+def test_other_files_are_left_alone(judge, rig, flags, named):
+    with closing(sqlite3.connect("other.db")) as other:
+        other.execute("CREATE TABLE theirs (x)")
+    before = {path: path.read_bytes() for path in Path().glob("*.*")}
+    done = judge(rig, *flags)
+    assert (done.status, {path: path.read_bytes() for path in Path().glob("*.*")}) == (2, before)
+    assert named in done.err
+
+
+def test_a_store_of_format_1_opens_whole_and_a_later_format_is_refused(judge, rigs, sent):
+    """The fixture holds both orders of QUESTIONS about these records, from revision "one"."""
+    with closing(sqlite3.connect("out.answers.sqlite")) as store:
+        store.executescript((ROOT / "tests/judge_store_v1.sql").read_text())
+    Path("red.png").write_bytes(PNG)
+    Path("records.jsonl").write_text(
+        '{"id": "a", "text": "refund é", "n": [3.10, 1.5, 7, null]}\n'
+        '{"id": "b", "text": "checkout", "file": "red.png"}\n',
+        encoding="utf-8",
+    )
+    rig = rigs(model_revision="one")
+    assert (judge(rig, "--both-orders", "--image", "file").status, paid(sent)) == (0, [])
+    assert [(row["team"], row["team.web"][:6], row["tokens"]) for row in table().values()] == [
+        ("billing", "0.1185", "381"),
+        ("web", "0.8871", "585"),
+    ]
+    with closing(sqlite3.connect("out.answers.sqlite")) as store:
+        store.execute(f"PRAGMA user_version = {FORMAT_VERSION + 1}")
+    assert "upgrade seatgate" in judge(rig).err
+
+
+@pytest.mark.parametrize(("blow", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_killed_run_loses_no_answer_that_had_come(judge, rig, sent, blow, status):
+    rig.shim.script(ASK, times=2)
+    hold = rig.hold(times=1)
+    command = [sys.executable, ROOT / "front.py", "judge", *ARGS, "--url", rig.url]
+    with subprocess.Popen(
+        [*command, "--concurrency", "1"],
+        env=clean_environ(FRONT_TOKEN=TOKEN),
+        stderr=subprocess.PIPE,
+    ) as process:
+        try:
+            eventually(lambda: len(rig.asked()) == 3)
+            assert "another program is using out.answers.sqlite" in judge(rig).err
+            process.send_signal(blow)
+            hold.set()
+            assert b"Traceback" not in process.communicate(timeout=PATIENCE)[1]
+        finally:
+            process.kill()
+    assert (process.returncode, judge(rig).status) == (status, 0)
+    assert paid(sent) in ([], [(TEXTS["c"], 3)])
+
+
+def test_the_manuals_example_and_rubric_run(judge, rig):
+    page = (ROOT / "docs/judge.md").read_text()
+    shutil.copytree(ROOT / "docs/example", "docs/example")
+    command = re.search(r"(?s)\$ seatgate judge (.*?[^\\])\n", page)[1]
+    args = shlex.split(command.replace("\\\n", ""))
+    assert judge(rig, args=args).status == 0
+    assert len(table("results.csv")) == 10
+    Path("rubric.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", page)[1])
+    assert judge(rig, "--rubric", "rubric.toml", args=args).status == 0
