@@ -256,6 +256,8 @@ def with_size(width, height):
         (with_size(3000, 10), "200 times"),
         (with_size(0, 10), "damaged"),
         (BARE[:48], "damaged"),
+        (BARE[:-40], "damaged"),
+        (encoded(FILE[:60] + b"?" + FILE[61:]), "damaged"),
         ("data:image/png;base64,!!!", "not a PNG"),
         (f"data:image/heic;base64,{encoded(bytes(99))}", "not a PNG"),
         ("file:///photo.png", "not a PNG"),
@@ -264,7 +266,7 @@ def with_size(width, height):
     ],
     ids=short,
 )
-def test_a_bad_image_is_refused_from_its_header(rig, image, why):
+def test_a_bad_image_is_refused_before_vllm_decodes_it(rig, image, why):
     rig.vllm.seen.clear()
     place, message = refusal(rig, questions() | {"images": [URI, image]})
     assert (place, bodies(rig.vllm, "/tokenize")) == (["images", 1], [])

@@ -15,7 +15,7 @@ class Model:
     revision: str
     fingerprint: str  # of all that decides its answers; a pinned revision does not follow it
     cap: int
-    joiner_id: int | None  # None where prompts must be counted whole
+    joiner_id: int | None = field(compare=False)  # None where prompts must be counted whole
     renderer: Renderer = field(compare=False)
     shim_health: dict[str, Any] = field(compare=False)  # the shim's own /health
     shim_models: dict[str, Any] = field(compare=False)  # the shim's own /v1/models

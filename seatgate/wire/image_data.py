@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from seatgate.errors import Place, Refusal, invalid
-from seatgate.wire.image_files import format_of
+from seatgate.wire.image_files import format_of, png_is_intact
 
 MAX_IMAGE_BYTES = 20 << 20  # the shim's own limit
 MAX_IMAGE_PIXELS = 64_000_000  # above a phone's 50 million; vLLM needs 4 bytes for each
@@ -64,6 +64,8 @@ def read_image(data: bytes, place: Place) -> Image:
     if max(dimensions) > MAX_ASPECT_RATIO * min(dimensions):
         problem = f"{width} x {height} is over {MAX_ASPECT_RATIO} times as long as it is wide"
         raise invalid(place, problem, "cut it into pieces")
+    if kind.name == "png" and not png_is_intact(data):
+        raise broken_image(place)
     uri = f"data:image/{kind.name};base64,{base64.b64encode(data).decode()}"
     return Image(place, width * height, uri)
 

@@ -1,12 +1,16 @@
-"""What an image file's header says. Nothing is decoded, so a small file that would inflate to
-gigabytes is recognized for the price of a few bytes."""
+"""What an image file's header says.
+
+Nothing is decoded, so a small file that would inflate to gigabytes costs only a look at its start.
+"""
 
 import re
 import struct
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
 MAX_HEADER_SEGMENTS = 4096
+MAX_PNG_CHUNKS = 65_536
 
 Dimensions = tuple[int, int]
 
@@ -34,6 +38,20 @@ class Format:
 
 def format_of(data: bytes) -> Format | None:
     return next((each for each in FORMATS if re.match(each.signature, data, re.DOTALL)), None)
+
+
+def png_is_intact(data: bytes) -> bool:
+    """Whether every chunk passes its checksum. vLLM's decoder can read damaged pixels unawares."""
+    view = memoryview(data)
+    at = 8
+    for _ in range(MAX_PNG_CHUNKS):
+        end = at + 8 + int.from_bytes(view[at : at + 4])
+        if view[end : end + 4] != zlib.crc32(view[at + 4 : end]).to_bytes(4):
+            return False
+        if view[at + 4 : at + 8] == b"IEND":
+            return True
+        at = end + 4
+    return False
 
 
 def _png(data: bytes) -> Dimensions:
