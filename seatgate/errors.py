@@ -44,6 +44,7 @@ REASONS: dict[str, tuple[int, Outcome]] = {
 _API_FIELDS = {
     *("questions", "decisions", "question", "options", "orderings", "id", "type", "instructions"),
     *("criteria", "threshold", "effort", "attention_mode", "kwargs", "images", "assets", "input"),
+    *("choices", "levels", "content"),
 }
 
 

@@ -41,7 +41,8 @@ class Replica:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
         body = to_json({"model": self.model, **fields, "add_special_tokens": False})
         response = self.vllm.request("POST", "/tokenize", body, seconds, cancel=self._counts)
-        if response.status in (400, 422):
+        # vLLM answers 500 to some damaged images.
+        if response.status in (400, 422, 500):
             limit = _CONTEXT_LIMIT.search(response.body)
             if limit:
                 raise Overlong(int(limit[1]) + 1)
