@@ -41,6 +41,13 @@ def table(name="out.csv"):
         return {row["id"]: row for row in csv.DictReader(file)}
 
 
+def digits(value):
+    """A value as the CSV file has it."""
+    if value is None:
+        return ""
+    return f"{value:.9g}" if isinstance(value, float) else str(value)
+
+
 def paid(sent):
     """The text and the number of questions of each request for answers, since the last look."""
     bodies = [json.loads(body) for path, body in sent.requests if path == ASK]
@@ -79,18 +86,18 @@ def test_a_row_holds_what_the_gateway_answers_for_that_record(judge, rig):
     team, outage, urgency = direct["answers"].values()
     assert (done.status, list(table())) == (0, ["a", "b", "c"])
     row = table()["b"]
-    assert float(row.pop("outage.no")) == pytest.approx(1 - outage["noul"])
     assert row == {
         "id": "b",
         "status": "answered",
         "team": "web",
-        "team.billing": str(team["probabilities"]["billing"]),
-        "team.web": str(team["probabilities"]["web"]),
+        "team.billing": digits(team["probabilities"]["billing"]),
+        "team.web": digits(team["probabilities"]["web"]),
         "outage": "yes",
-        "outage.yes": str(outage["noul"]),
-        "urgency": str(urgency["score"]),
-        "urgency.0": str(urgency["probabilities"]["0"]),
-        "urgency.1": str(urgency["probabilities"]["1"]),
+        "outage.yes": digits(outage["noul"]),
+        "outage.no": digits(1 - outage["noul"]),
+        "urgency": digits(urgency["score"]),
+        "urgency.0": digits(urgency["probabilities"]["0"]),
+        "urgency.1": digits(urgency["probabilities"]["1"]),
         "tokens": str(direct["_admission"]["charged_tokens"]),
         "revision": rig.get("/health").json()["model"]["revision"],
         "reason": "",
@@ -122,9 +129,7 @@ def test_only_what_is_new_is_paid_for(judge, rig, sent):
 
     assert judge(rig, "--output", "out.jsonl").status == 0
     rows = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
-    as_csv = [
-        {name: "" if cell is None else str(cell) for name, cell in row.items()} for row in rows
-    ]
+    as_csv = [{name: digits(cell) for name, cell in row.items()} for row in rows]
     assert (paid(sent), as_csv) == ([], list(table().values()))
 
 
@@ -135,7 +140,8 @@ def test_decisions_in_toml_get_the_answers_of_the_decide_route(judge, rig):
     )
     assert judge(rig, "--rubric", "rubric.toml").status == 0
     direct = rig.post("/decide", decision() | {"state": {"text": TEXTS["b"]}}).json()
-    assert [float(table()["b"][name]) for name in ("d.web", "d.billing")] == direct["probabilities"]
+    web, billing = direct["probabilities"]
+    assert (table()["b"]["d.web"], table()["b"]["d.billing"]) == (digits(web), digits(billing))
 
 
 @pytest.mark.parametrize(
@@ -167,21 +173,34 @@ def test_a_repeated_id_in_the_last_row_is_found_before_the_first_is_sent(judge, 
 
 
 def test_numbers_reach_the_model_as_written_and_a_kept_label_does_not(judge, rig):
-    Path("records.jsonl").write_text('{"id": 7, "price": 3.10, "team": "web", "grade": 1.50}')
-    judge(rig, "--keep", "team", "--keep", "grade")
+    Path("records.jsonl").write_text(
+        '{"id": 7, "price": 3.10, "team": "web", "grade": 1.50, "x": 0.12345678901}'
+    )
+    judge(rig, "--keep", "team", "--keep", "grade", "--keep", "x")
     assert rig.asked() == ['{"price":3.10}']
-    assert (table()["7"]["record.team"], table()["7"]["grade"]) == ("web", "1.50")
+    assert list(table()["7"].items())[2:5] == [
+        ("record.team", "web"),
+        ("grade", "1.50"),
+        ("x", "0.12345678901"),
+    ]
 
 
 def test_no_cell_can_become_a_formula(judge, rig):
-    cells = {"=1+1": "'=1+1", "@A1": "'@A1", "-A1": "'-A1", "-1.5": "-1.5", "x;=1": "x;'=1"}
+    cells = {
+        "=1+1": "'=1+1",
+        "@A1": "'@A1",
+        "-A1": "'-A1",
+        "-1.5": "-1.5",
+        "x;=1": "x;'=1",
+        'a",=1\n2': 'a",=1\n2',
+    }
     write_records({name: f"\t {name}" for name in cells})
     write_rubric({"=q": {"instructions": "Which?", "criteria": {"+a": None, "+b": None}}})
     judge(rig, "--state", "text", "--keep", "text")
     assert list(table()) == list(cells.values())
     assert table()["'=1+1"]["text"] == "'\t =1+1"
     assert table()["'=1+1"]["'=q"] in ("'+a", "'+b")
-    assert Path("out.csv").read_bytes().startswith('\ufeff"id"'.encode())
+    assert Path("out.csv").read_bytes().startswith("\ufeffid,".encode())
 
 
 def test_a_long_record_is_asked_in_parts_and_one_too_long_is_refused(judge, rigs, sent):
@@ -223,7 +242,7 @@ def test_both_orders_are_averaged_and_flips_are_counted(judge, rig, sent):
     (question,) = json.loads(sent.requests[1][1])["questions"].values()
     assert (list(question["criteria"]), len(paid(sent))) == (["web", "billing"], 2)
     flipped, steady = table().values()
-    assert (flipped["team"], float(flipped["team.billing"])) == ("web", forward / 2)
+    assert (flipped["team"], float(flipped["team.billing"])) == ("web", pytest.approx(forward / 2))
     assert (flipped["team.flipped"], steady["team.flipped"]) == ("True", "False")
     assert "flips with the options' order in 1 of 2" in done.out
     assert re.search(r"least certain\n  a +team +web", done.out)

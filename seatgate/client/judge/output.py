@@ -1,7 +1,7 @@
 """The table: its columns, and writing it as CSV or JSON Lines."""
 
-import csv
 import hashlib
+import operator
 import os
 import re
 import shutil
@@ -85,21 +85,20 @@ class Table:
             part.unlink(missing_ok=True)
 
     def _write_csv(self, file: TextIO, rows: Iterable[Row]) -> None:
-        # Text is always quoted, so that no spreadsheet splits it at a semicolon or a tab.
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow([_csv_cell(name) for name in self._columns])
+        file.write(_csv_line(self._columns))
         for row in rows:
-            cells = self._cells(row)
-            writer.writerow([cell if type(cell) is float else _csv_cell(cell) for cell in cells])
+            # As text, so that a kept number keeps all its digits.
+            kept = [_as_text(value) for value in row.record.kept]
+            file.write(_csv_line(self._cells(row, kept)))
 
     def _write_json_lines(self, file: TextIO, rows: Iterable[Row]) -> None:
         for row in rows:
-            cells = dict(zip(self._columns, self._cells(row), strict=True))
+            cells = dict(zip(self._columns, self._cells(row, row.record.kept), strict=True))
             file.write(json_text.dumps(cells) + "\n")
 
-    def _cells(self, row: Row) -> list[object]:
+    def _cells(self, row: Row, kept: Sequence[object]) -> list[object]:
         problem = row.record.problem
-        cells = [row.record.id, problem.status if problem else "answered", *row.record.kept]
+        cells = [row.record.id, problem.status if problem else "answered", *kept]
         for question, answer, columns in zip(
             self._questions, row.answers, self._answer_columns, strict=True
         ):
@@ -118,22 +117,36 @@ def _answer_columns(question: Question) -> list[str]:
 
 
 def _answer_cells(question: Question, answer: Answer) -> list[object]:
-    cells: list[object] = [question.prompt.options[answer.winner], *answer.probabilities]
+    probabilities, winner, flipped = answer
     if question.is_score:
-        cells[0] = sum(level * share for level, share in enumerate(answer.probabilities))
+        expected_level = sum(map(operator.mul, range(len(probabilities)), probabilities))
+        return [expected_level, *probabilities]
     if question.reversed_prompt:
-        cells.append(answer.flipped)
-    return cells
+        return [question.prompt.options[winner], *probabilities, flipped]
+    return [question.prompt.options[winner], *probabilities]
 
 
-def _csv_cell(value: object) -> object:
-    """A value that a spreadsheet will not run: an apostrophe goes before any formula."""
-    if value is None or isinstance(value, int):
-        return value
-    text = value if isinstance(value, str) else json_text.dumps(value)
-    if text.isalnum() or _PLAIN_NUMBER.fullmatch(text):
+def _as_text(value: object) -> str | None:
+    return value if value is None or isinstance(value, str) else json_text.dumps(value)
+
+
+def _csv_line(cells: Sequence[object]) -> str:
+    """Written by hand, since the csv module spends most of a rerun on each float's 17 digits."""
+    texts = [f"{cell:.9g}" if type(cell) is float else _csv_cell(cell) for cell in cells]
+    return ",".join(texts) + "\r\n"
+
+
+def _csv_cell(value: object) -> str:
+    """Text that a spreadsheet will neither split nor run."""
+    if value is None:
+        return ""
+    text = str(value)
+    if text.isalnum():
         return text
-    return _FORMULA_START.sub(r"\1'", text)
+    if not _PLAIN_NUMBER.fullmatch(text):
+        text = _FORMULA_START.sub(r"\1'", text)
+    # Quoted even without a comma, because some spreadsheets also split at semicolons and tabs.
+    return '"' + text.replace('"', '""') + '"'
 
 
 def _digest(path: Path) -> bytes:

@@ -54,8 +54,7 @@ class Content(NamedTuple):
         return digest.digest()[:16], uris
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     id: str
     place: str
     kept: list[object]  # one value for each of the selection's `keep`

@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ class Question:
     reversed_prompt: Prompt | None  # set where a choice is asked in both orders
     threshold: float | None  # set for a yes/no question
 
-    @property
+    @cached_property
     def is_score(self) -> bool:
         return bool(self.prompt.question["type"] == "score")
 

@@ -1,9 +1,8 @@
 """Where records come from: a table, JSON, or a folder. Each gives its entries as written."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from seatgate.client.images import IMAGE_SUFFIXES
 from seatgate.client.judge import json_rows
@@ -18,8 +17,7 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """A row, a JSON value or a file, before its id and state are picked out."""
 
     place: str  # for messages, such as "line 7"

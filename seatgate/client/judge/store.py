@@ -7,6 +7,7 @@ import sqlite3
 import struct
 import threading
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,6 +52,11 @@ class Stored(NamedTuple):
     tokens: int
 
 
+@cache
+def _doubles(count: int) -> struct.Struct:
+    return struct.Struct(f"<{count}d")
+
+
 class Store:
     """Answers to one rubric's prompts. Any thread may use it, and only one process."""
 
@@ -80,11 +86,10 @@ class Store:
     def answers(self, revision: str, record: bytes) -> Stored:
         probabilities: dict[str, Probabilities] = {}
         total = 0
-        for prompt, packed, tokens in self._select(
-            "prompt, probabilities, tokens", revision, record
-        ):
+        rows = self._select("prompt, probabilities, tokens", revision, record)
+        for prompt, packed, tokens in rows:
             if name := self._prompt_names.get(prompt):
-                probabilities[name] = struct.unpack(f"<{len(packed) // 8}d", packed)
+                probabilities[name] = _doubles(len(packed) // 8).unpack(packed)
                 total += tokens
         return Stored(probabilities, total)
 
@@ -93,7 +98,7 @@ class Store:
         with self._lock, self._db:
             revision_id = self._id_of("revisions", revision)
             for prompt, probabilities, tokens in answers:
-                packed = struct.pack(f"<{len(probabilities)}d", *probabilities)
+                packed = _doubles(len(probabilities)).pack(*probabilities)
                 self._db.execute(
                     "INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?, ?)",
                     (revision_id, record, self._prompt_ids[prompt], packed, tokens),

@@ -49,10 +49,11 @@ class Summary:
         for tally, answer in zip(self.tallies, row.answers, strict=True):
             if answer is None:
                 continue
-            tally.wins[answer.winner] += 1
-            if answer.flipped:
+            probabilities, winner, flipped = answer
+            tally.wins[winner] += 1
+            if flipped:
                 tally.flipped += 1
-            ranked = sorted(answer.probabilities)
+            ranked = sorted(probabilities)
             if len(ranked) > 1 and ranked[-1] - ranked[-2] < smallest_margin:
                 smallest_margin = ranked[-1] - ranked[-2]
                 closest = tally.question, answer
@@ -68,6 +69,9 @@ class Summary:
                     tally.changed += 1
 
     def _add_doubt(self, record_id: str, margin: float, question: Question, answer: Answer) -> None:
+        is_full = len(self.least_certain) == LEAST_CERTAIN_KEPT
+        if is_full and margin >= self.least_certain[-1].margin:
+            return
         options = sorted(zip(answer.probabilities, question.prompt.options, strict=True))
         doubt = Doubt(margin, record_id, question.id, [options[-1], options[-2]])
         bisect.insort(self.least_certain, doubt)
