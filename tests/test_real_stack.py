@@ -2,12 +2,15 @@
 
 import itertools
 import json
+import math
 import os
 import random
 import socket
 import string
 import subprocess
 import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -29,12 +32,12 @@ from rig import (
 
 from seatgate.admission.count import JOINER, TokenCounter
 from seatgate.admission.renderer import Renderer
+from seatgate.backend.engine_info import read_engine
 from seatgate.backend.replica import Replica
 from seatgate.config import ReplicaConfig, Settings
-from seatgate.relay.proxy import Relay
-from seatgate.relay.reuse import state_ids
-from seatgate.relay.server import relay_server
-from seatgate.web.server import listen
+from seatgate.relay.relays import Relays
+from seatgate.relay.state_ids import state_ids
+from seatgate.web.client import Client
 from shim_stub import default_config
 
 VLLM = os.environ.get("SEATGATE_TEST_VLLM")
@@ -42,6 +45,8 @@ SHIM_FILE = os.environ.get("SEATGATE_TEST_SHIM_FILE")
 pytestmark = pytest.mark.skipif(
     not VLLM, reason="set SEATGATE_TEST_VLLM to the URL of a running vLLM"
 )
+# In the gap between two options' log-probabilities, from bfloat16 and from where a prompt is split.
+ROUNDING = 0.1
 RECORDS = {
     "English": "Maria asked for a refund of order 4471, which came late and broken. ",
     "Chinese": "客户要求退还订单的款项，因为商品迟到并且损坏。",
@@ -50,9 +55,12 @@ RECORDS = {
 
 
 def tokenize(text):
-    return requests.post(
-        f"{VLLM}/tokenize", json={"prompt": text, "add_special_tokens": False}
-    ).json()["tokens"]
+    body = {"prompt": text, "add_special_tokens": False}
+    return requests.post(f"{VLLM}/tokenize", json=body).json()["tokens"]
+
+
+def engine():
+    return read_engine(Client(VLLM), 60)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +68,9 @@ def files(tmp_path_factory):
     """The shim file, and a config with this vLLM's model and labels that are one token in any."""
     config = default_config() | {"labels": list(string.ascii_letters), "max_options": 52}
     config["model"] = requests.get(f"{VLLM}/v1/models").json()["data"][0]["id"]
-    (path := tmp_path_factory.mktemp("model") / "serve_config.json").write_text(json.dumps(config))
+    config.pop("image")
+    path = tmp_path_factory.mktemp("model") / "serve_config.json"
+    path.write_text(json.dumps(config))
     return {
         "shim_file": Path(SHIM_FILE or STUB_FILES["shim_file"]).absolute(),
         "serve_config": path,
@@ -72,22 +82,21 @@ class Stack(ExitStack):
 
     def __init__(self, files, relay, vllm=VLLM):
         super().__init__()
-        port, self.shim_port, relay_port = free_port(), free_port(), free_port()
-        self.url, self.target = (
-            f"http://127.0.0.1:{port}",
-            f"http://127.0.0.1:{relay_port}" if relay else vllm,
-        )
+        port = free_port()
+        self.files = files
+        self.url = f"http://127.0.0.1:{port}"
+        self.shim_port = free_port()
+        self.relay_port = free_port()
+        self.target = f"http://127.0.0.1:{self.relay_port}" if relay else vllm
         settings = files | {
             "token": TOKEN,
             "port": port,
             "shim": f"http://127.0.0.1:{self.shim_port}",
             "vllm": vllm,
         }
-        settings |= {"relay_port": relay_port} if relay else {}
-        self.files, self.variables = (
-            files,
-            {f"FRONT_{name.upper()}": str(value) for name, value in settings.items()},
-        )
+        if relay:
+            settings["relay_port"] = self.relay_port
+        self.variables = {f"FRONT_{name.upper()}": str(value) for name, value in settings.items()}
 
     def _spawn(self, port, *words):
         process = subprocess.Popen(
@@ -99,15 +108,8 @@ class Stack(ExitStack):
 
     def shim(self):
         words = [self.files["shim_file"]] if SHIM_FILE else ["-m", "shim_stub", "shim"]
-        flags = [
-            "--config",
-            self.files["serve_config"],
-            "--vllm",
-            self.target,
-            "--port",
-            self.shim_port,
-        ]
-        self._spawn(self.shim_port, *words, *flags)
+        words += ["--config", self.files["serve_config"], "--vllm", self.target]
+        self._spawn(self.shim_port, *words, "--port", self.shim_port)
 
     def gateway(self):
         self._spawn(int(self.variables["FRONT_PORT"]), "front.py")
@@ -122,15 +124,16 @@ class Stack(ExitStack):
             "POST" if body else "GET", self.url + path, json=body, headers=headers
         ).json()
 
-    def reused(self):
-        return self.call("/stats")["replicas"]["main"]["relay_reused"]
+    def figure(self, name):
+        return self.call("/stats")["replicas"]["main"][name]
 
 
 @pytest.fixture(scope="module")
 def stacks(files):
     with Stack(files, relay=False) as direct, Stack(files, relay=True) as relayed:
         for stack in direct, relayed:
-            stack.shim(), stack.gateway()
+            stack.shim()
+            stack.gateway()
         yield direct.ready(), relayed.ready()
 
 
@@ -141,19 +144,24 @@ def stacks(files):
 def test_counts_equal_the_shims_and_the_relay_changes_no_answer(stacks, language, shape):
     direct, relayed = stacks
     for count in 1, 3:
-        body, before = questions(count, shape(RECORDS[language] * 3)), relayed.reused()
-        direct.call(ASK, body)  # so that both of the compared reads find the same prefix cache
-        plain, reusing = direct.call(ASK, body), relayed.call(ASK, body)
+        body = questions(count, shape(RECORDS[language] * 3))
+        before = relayed.figure("relay_reused")
+        # So that both of the compared reads find the same prefix cache.
+        direct.call(ASK, body | {"effort": "fast"})
+        plain = direct.call(ASK, body)
+        reusing = relayed.call(ASK, body)
         assert plain["usage"]["input_tokens"] == plain["_admission"]["shim_accounted_total"]
         assert (reusing["answers"], reusing["_admission"]) == (
             plain["answers"],
             plain["_admission"],
         )
-        assert relayed.reused() >= before + count
+        assert relayed.figure("relay_reused") >= before + count
 
 
 def test_counts_and_ids_of_awkward_text_equal_those_of_whole_prompts(files):
-    renderer, rng, (joiner_id,) = Renderer(Settings(**files)), random.Random(6), tokenize(JOINER)
+    renderer = Renderer(Settings(**files))
+    rng = random.Random(6)
+    (joiner_id,) = tokenize(JOINER)
     spliced = 0
     for _ in range(400):
         body = awkward.request(rng, rng.choice([30, 300]))
@@ -192,7 +200,7 @@ def test_a_record_past_the_context_is_refused_with_its_count(stacks):
     )
 
 
-def test_the_doctor_finds_the_seat_sound(stacks):
+def test_the_doctor_finds_nothing_wrong(stacks):
     for stack in stacks:
         result = front("doctor", **stack.variables)
         assert result.returncode == 0, result.stdout
@@ -208,13 +216,121 @@ def test_a_cold_start_in_any_order(files, order):
     with Stack(files, relay=True, vllm=f"http://127.0.0.1:{port}") as stack:
 
         def vllm():
-            door = relay_server(
-                Relay(Replica(ReplicaConfig(vllm=VLLM), ""), 60), listen("127.0.0.1", port)
-            )
-            door.start()
-            stack.callback(door.stop_accepting)
+            relays = Relays(60, lambda *_: None)
+            door = Replica(ReplicaConfig(vllm=VLLM, relay_port=port), "")
+            relays.open(door)
+            stack.callback(relays.close, door)
 
         stack.vllm = vllm
         for part in order:
             getattr(stack, part)()
-        assert len(stack.ready().call(ASK, questions(2))["answers"]) == 2 and stack.reused() >= 2
+        assert len(stack.ready().call(ASK, questions(2))["answers"]) == 2
+        assert stack.figure("relay_reused") >= 2
+
+
+@pytest.fixture
+def block():
+    tokens = engine().block_tokens
+    if tokens is None:
+        pytest.skip("this vLLM's model is not a hybrid, so nothing is primed")
+    return tokens
+
+
+def prose(rng, tokens):
+    """Of about this many tokens, and new to vLLM's cache."""
+    words = ["order", "late", "refund", "broken", "paid", "sent", "lost", "thanks", "box", "never"]
+    return " ".join([uuid.uuid4().hex[:6], *rng.choices(words, k=tokens)])
+
+
+def choice(instructions, names=("keep", "return")):
+    return {"type": "choice", "instructions": instructions, "criteria": dict.fromkeys(names)}
+
+
+def uncached_gap(files, ids):
+    """The first option's log-probability less the second's, with no use of vLLM's cache."""
+    labels = [*tokenize(" a"), *tokenize(" b")]
+    body = {
+        "model": json.loads(files["serve_config"].read_text())["model"],
+        "prompt": ids,
+        "cache_salt": uuid.uuid4().hex,
+        "max_tokens": 1,
+        "temperature": 0,
+        "logprobs": 2,
+        "logprob_token_ids": labels,
+        "return_tokens_as_token_ids": True,
+    }
+    reply = requests.post(f"{VLLM}/v1/completions", json=body).json()
+    logprobs = reply["choices"][0]["logprobs"]["top_logprobs"][0]
+    return logprobs[f"token_id:{labels[0]}"] - logprobs[f"token_id:{labels[1]}"]
+
+
+def answered_gap(answer):
+    first, second = answer["probabilities"].values()
+    return math.log(first / second) * default_config()["temperature"]
+
+
+def primed_bodies(kind, block):
+    rng = random.Random(kind)
+    if kind == "short questions under load":
+        asked = {f"q{index}": choice(f"Is point {index} true?") for index in range(3)}
+        return [{"state": prose(rng, block + 60), "questions": asked} for _ in range(12)]
+    rubric = prose(rng, block) if kind == "a rubric and both orders" else ""
+    asked = {}
+    for index in range(3):
+        instructions = rubric + prose(rng, block)
+        asked[f"q{index}"] = choice(instructions)
+        if rubric:
+            asked[f"q{index}-reversed"] = choice(instructions, ("return", "keep"))
+    return [{"state": prose(rng, 3 * block), "questions": asked} for _ in range(2)]
+
+
+@pytest.mark.parametrize(
+    "kind", ["short questions under load", "long questions", "a rubric and both orders"]
+)
+def test_primed_answers_are_uncached_ones_and_not_another_records(stacks, files, block, kind):
+    relayed = stacks[1]
+    renderer = Renderer(Settings(**files))
+    bodies = primed_bodies(kind, block)
+    primers_before = relayed.figure("primers")
+    computed_before = engine().computed_tokens
+    with ThreadPoolExecutor(len(bodies)) as threads:
+        replies = list(threads.map(lambda body: relayed.call(ASK, body), bodies))
+    computed = engine().computed_tokens - computed_before
+    assert relayed.figure("primers") - primers_before >= len(bodies) / 2
+    assert relayed.figure("primers_failed") == 0
+
+    whole = 0
+    errors = []
+    for body, other, reply in zip(bodies, bodies[1:] + bodies[:1], replies, strict=True):
+        errors_with_other_state = []
+        for name, question in body["questions"].items():
+            ids = tokenize(renderer.prompt(body["state"], question))
+            gap = answered_gap(reply["answers"][name])
+            errors.append(abs(gap - uncached_gap(files, ids)))
+            # What vLLM would have answered if it had resumed from the other record's saved state.
+            saved = len(tokenize(body["state"])) // block * block
+            wrong_start = tokenize(renderer.prompt(other["state"], question))[:saved]
+            wrong_gap = uncached_gap(files, wrong_start + ids[saved:])
+            errors_with_other_state.append(abs(gap - wrong_gap))
+            whole += len(ids)
+        print(f"with another record's state, off by {max(errors_with_other_state):.3f}")
+        assert max(errors_with_other_state) > ROUNDING
+    print(f"off by at most {max(errors):.3f} in {len(errors)} answers")
+    assert max(errors) < ROUNDING
+    assert computed < 0.6 * whole  # so the answers did come from saved states
+
+
+def test_vllm_drops_the_prompts_of_a_shim_that_hangs_up(stacks, files):
+    rng = random.Random()
+    prompts = [rng.choices(range(300, 3000), k=4000) for _ in range(100)]
+    model = json.loads(files["serve_config"].read_text())["model"]
+    body = json.dumps({"model": model, "prompt": prompts, "max_tokens": 1})
+    head = "POST /v1/completions HTTP/1.1\r\nHost: relay\r\nContent-Type: application/json\r\n"
+    before = engine().computed_tokens
+    with socket.create_connection(("127.0.0.1", stacks[1].relay_port)) as shim:
+        shim.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        eventually(lambda: engine().waiting)
+    eventually(lambda: stacks[1].figure("relay_stopped"))
+    # Any answer comes after what vLLM still had to do, and makes it bring its counters up to date.
+    uncached_gap(files, prompts[0][:10])
+    assert engine().computed_tokens - before < sum(map(len, prompts)) / 2
