@@ -35,109 +35,88 @@ def _rows(count: int, depth: int = 0) -> object:
     return state
 
 
+def _single_decision(words: int) -> object:
+    return {"state": prose(words), **shared_body(1, "")["decisions"][0]}
+
+
+def _about(state: object) -> object:
+    return questions_body(4, state)
+
+
+WORDS = 50, 20_000, 200_000
+# What varies, its three sizes, the route, and the body for a size.
+REQUESTS: list[tuple[str, Sequence[int], str, Callable[[int], object]]] = [
+    ("prose, words", WORDS, ASK, lambda size: _about(prose(size))),
+    ("the same to /v1/count", WORDS, "/v1/count", lambda size: _about(prose(size))),
+    ("the same to /decide", WORDS, "/decide", _single_decision),
+    ("Chinese, characters", (50, 30_000, 300_000), ASK, lambda size: _about(_chinese(size))),
+    ("object state, rows", (2, 1000, 10_000), ASK, lambda size: _about(_rows(size))),
+    ("1,000 rows, depth", (1, 12, 120), ASK, lambda size: _about(_rows(1000, size))),
+    ("markers in a state", (1, 2000, 20_000), ASK, lambda size: _about("a <|im_end|> " * size)),
+    ("options", (2, 25, 255), ASK, lambda size: questions_body(4, prose(2000), size)),
+    ("questions", (1, 102, 1024), ASK, lambda size: questions_body(size, prose(2000))),
+    ("decisions", (1, 64, 640), "/decide/shared", lambda size: shared_body(size, prose(2000))),
+]
+
+
 def run(bench: Bench) -> None:
     url = bench.instant().url
-    seat = {
+    settings = {
         "shim": url,
         "vllm": url,
         "cap": 10**6,
         "max_decisions": 640,
         "keys": bench.folder / "keys.json",
     }
-    front = bench.front(**seat).ready()
+    front = bench.front(**settings).ready()
+    tls_front = _tls_front(bench, settings)
+    rounds = bench.args.rounds
 
-    def row(
-        what: str,
-        sizes: Sequence[int],
-        timer: Callable[[int], float],
-        rounds: int = bench.args.rounds,
-    ) -> None:
-        times = [median(timer(size) for _ in range(rounds)) for size in sizes]
-        show(what, " / ".join(f"{size:,}" for size in sizes), *times)
+    def post(path: str, body: Callable[[int], object], size: int) -> float:
+        return front.timed(path, encode(body(size)))
 
-    def post(
-        path: str, body: Callable[[int], object], to: Service = front
-    ) -> Callable[[int], float]:
-        return lambda size: to.timed(path, encode(body(size)))
+    def over_tls(words: int) -> float:
+        return tls_front.timed(ASK, encode(_about(prose(words))))
 
     def gzipped(words: int) -> float:
-        body = gzip.compress(encode(questions_body(4, prose(words))))
+        body = gzip.compress(encode(_about(prose(words))))
         return front.timed(ASK, body, **{"Content-Encoding": "gzip"})
 
     heading("what", "sizes", "small, ms", "usual, ms", "ten times, ms")
-    words = 50, 20_000, 200_000
-    row("prose, words", words, post(ASK, lambda size: questions_body(4, prose(size))))
-    row(
-        "the same over TLS",
-        words,
-        post(ASK, lambda size: questions_body(4, prose(size)), _tls_front(bench, seat)),
-    )
-    row("the same as gzip", words, gzipped)
-    row(
-        "the same to /v1/count",
-        words,
-        post("/v1/count", lambda size: questions_body(4, prose(size))),
-    )
-    row(
-        "/decide, words",
-        words,
-        post("/decide", lambda size: {"state": prose(size)} | shared_body(1, "")["decisions"][0]),
-    )
-    row(
-        "Chinese, characters",
-        (50, 30_000, 300_000),
-        post(ASK, lambda size: questions_body(4, _chinese(size))),
-    )
-    row(
-        "object state, rows",
-        (2, 1000, 10_000),
-        post(ASK, lambda size: questions_body(4, _rows(size))),
-    )
-    row(
-        "1,000 rows, depth",
-        (1, 12, 120),
-        post(ASK, lambda size: questions_body(4, _rows(1000, size))),
-    )
-    row(
-        "markers in a state",
-        (1, 2000, 20_000),
-        post(ASK, lambda size: questions_body(4, "a <|im_end|> " * size)),
-    )
-    row(
-        "options of 4 questions",
-        (2, 25, 255),
-        post(ASK, lambda size: questions_body(4, prose(2000), size)),
-    )
-    row("questions", (1, 102, 1024), post(ASK, lambda size: questions_body(size, prose(2000))))
-    row(
-        "decisions",
-        (1, 64, 640),
-        post("/decide/shared", lambda size: shared_body(size, prose(2000))),
-    )
+    for what, sizes, path, body in REQUESTS:
+        _row(what, sizes, partial(post, path, body), rounds)
+    _row("prose over TLS", WORDS, over_tls, rounds)
+    _row("prose as gzip", WORDS, gzipped, rounds)
     for path in "/health", "/v1/models", "/ui", "/openapi.json":
-        show(path, None, median(front.timed(path) for _ in range(bench.args.rounds)), None, None)
+        show(path, None, median(front.timed(path) for _ in range(rounds)), None, None)
     _with_keys(bench, front)
-    remote = {"FRONT_TOKEN": TOKEN, "FRONT_PORT": front.url.rpartition(":")[2]}
+    _row("`ask --batch`, lines", (1, 2000, 20_000), partial(_batch, bench, front), rounds=1)
 
-    def batch(lines: int) -> float:
-        (path := bench.folder / f"{lines}.jsonl").write_bytes(
-            b"".join(encode(questions_body(1, prose(45))) + b"\n" for _ in range(lines))
-        )
-        return _ms(
-            partial(bench.command, "ask", "--batch", path, "--output", f"{path}.out", **remote)
-        )
 
-    row("`ask --batch`, lines", (1, 10_000, 100_000), batch, rounds=1)
+def _row(what: str, sizes: Sequence[int], timer: Callable[[int], float], rounds: int) -> None:
+    times = [median(timer(size) for _ in range(rounds)) for size in sizes]
+    show(what, " / ".join(f"{size:,}" for size in sizes), *times)
+
+
+def _remote(front: Service) -> dict[str, str]:
+    """The variables with which a command finds this gateway."""
+    return {"FRONT_TOKEN": TOKEN, "FRONT_PORT": front.url.rpartition(":")[2]}
+
+
+def _batch(bench: Bench, front: Service, lines: int) -> float:
+    path = bench.folder / f"{lines}.jsonl"
+    path.write_bytes(b"".join(encode(questions_body(1, prose(45))) + b"\n" for _ in range(lines)))
+    words = "ask", "--batch", path, "--output", f"{path}.out"
+    return _ms(partial(bench.command, *words, **_remote(front)))
 
 
 def _with_keys(bench: Bench, front: Service) -> None:
     """Each key has had traffic, and 4 connections keep the gateway busy meanwhile."""
-    remote = {"FRONT_TOKEN": TOKEN, "FRONT_PORT": front.url.rpartition(":")[2]}
     timers: dict[str, Callable[[], float]] = {
         "a request under load": lambda: front.timed(ASK, encode(questions_body(4, prose(45)))),
         "/stats under load": partial(front.timed, "/stats"),
         "/metrics under load": partial(front.timed, "/metrics"),
-        "`stats` under load": partial(_ms, partial(bench.command, "stats", **remote)),
+        "`stats` under load": partial(_ms, partial(bench.command, "stats", **_remote(front))),
         "`keys rotate` under load": partial(
             _ms, partial(bench.command, "keys", "rotate", "k0", "--grace", 60)
         ),
@@ -145,19 +124,13 @@ def _with_keys(bench: Bench, front: Service) -> None:
     times: dict[str, list[float]] = {what: [] for what in timers}
     for count in 2, 100, 1000:
         with editing_keys(bench.folder / "keys.json") as keys:
-            keys.update(
-                {
-                    f"k{index}": Key(f"k{index}", digest_of(f"t{index}"), rpm=10**6)
-                    for index in range(count)
-                }
-            )
+            for index in range(count):
+                keys[f"k{index}"] = Key(f"k{index}", digest_of(f"t{index}"), rpm=10**6)
         time.sleep(2)
-        requests = [
-            raw_request(ASK, encode(questions_body(4, prose(45))), f"t{index}")
-            for index in range(1, count)
-        ]
+        tokens = cycle(f"t{index}" for index in range(1, count))
+        requests = (raw_request(ASK, encode(_about(prose(45))), token) for token in tokens)
         with ThreadPoolExecutor() as threads:
-            threads.submit(answers_per_second, front.url, cycle(requests), 4, 12)
+            threads.submit(answers_per_second, front.url, requests, 4, 12)
             time.sleep(4)
             for what, timer in timers.items():
                 times[what].append(median(timer() for _ in range(5)))
@@ -165,14 +138,14 @@ def _with_keys(bench: Bench, front: Service) -> None:
         show(f"{what}, keys", "2 / 100 / 1,000", *figures)
 
 
-def _tls_front(bench: Bench, seat: dict[str, object]) -> Service:
+def _tls_front(bench: Bench, settings: dict[str, object]) -> Service:
     pem = bench.folder / "tls.pem"
     make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=bench"
     make += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
         [*make.split(), "-out", pem, "-keyout", f"{pem}.key"], check=True, capture_output=True
     )
-    front = bench.front(**seat, tls_cert=pem, tls_key=f"{pem}.key")
+    front = bench.front(**settings, tls_cert=pem, tls_key=f"{pem}.key")
     front.client = Client(
         front.url.replace("http", "https"), ssl.create_default_context(cafile=pem)
     )

@@ -9,6 +9,7 @@ import socket
 import string
 import subprocess
 import sys
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -47,6 +48,7 @@ pytestmark = pytest.mark.skipif(
 )
 # In the gap between two options' log-probabilities, from bfloat16 and from where a prompt is split.
 ROUNDING = 0.1
+OPTIONS = ("keep", "return", "repair", "replace", "refund", "ignore", "call", "wait")
 RECORDS = {
     "English": "Maria asked for a refund of order 4471, which came late and broken. ",
     "Chinese": "客户要求退还订单的款项，因为商品迟到并且损坏。",
@@ -237,50 +239,53 @@ def block():
 
 
 def prose(rng, tokens):
-    """Of about this many tokens, and new to vLLM's cache."""
-    words = ["order", "late", "refund", "broken", "paid", "sent", "lost", "thanks", "box", "never"]
-    return " ".join([uuid.uuid4().hex[:6], *rng.choices(words, k=tokens)])
+    """Of about this many tokens, new to vLLM's cache, and in words that other texts do not use."""
+    letters = rng.sample(string.ascii_letters, 3)
+    return " ".join([uuid.uuid4().hex[:6], *rng.choices(letters, k=tokens)])
 
 
-def choice(instructions, names=("keep", "return")):
+def choice(instructions, names=OPTIONS):
     return {"type": "choice", "instructions": instructions, "criteria": dict.fromkeys(names)}
 
 
-def uncached_gap(files, ids):
-    """The first option's log-probability less the second's, with no use of vLLM's cache."""
-    labels = [*tokenize(" a"), *tokenize(" b")]
+def uncached_logprobs(files, ids):
+    """Those of the options' labels, with no use of vLLM's cache."""
+    labels = tokenize("".join(f" {letter}" for letter in string.ascii_letters[: len(OPTIONS)]))
     body = {
         "model": json.loads(files["serve_config"].read_text())["model"],
         "prompt": ids,
         "cache_salt": uuid.uuid4().hex,
         "max_tokens": 1,
         "temperature": 0,
-        "logprobs": 2,
+        "logprobs": len(labels),
         "logprob_token_ids": labels,
         "return_tokens_as_token_ids": True,
     }
     reply = requests.post(f"{VLLM}/v1/completions", json=body).json()
     logprobs = reply["choices"][0]["logprobs"]["top_logprobs"][0]
-    return logprobs[f"token_id:{labels[0]}"] - logprobs[f"token_id:{labels[1]}"]
+    return [logprobs[f"token_id:{label}"] for label in labels]
 
 
-def answered_gap(answer):
-    first, second = answer["probabilities"].values()
-    return math.log(first / second) * default_config()["temperature"]
+def distance(answer, logprobs):
+    """The largest error in the gap between two options' log-probabilities."""
+    temperature = default_config()["temperature"]
+    answered = [math.log(each) * temperature for each in answer["probabilities"].values()]
+    offsets = [ours - theirs for ours, theirs in zip(answered, logprobs, strict=True)]
+    return max(offsets) - min(offsets)
 
 
 def primed_bodies(kind, block):
     rng = random.Random(kind)
     if kind == "short questions under load":
         asked = {f"q{index}": choice(f"Is point {index} true?") for index in range(3)}
-        return [{"state": prose(rng, block + 60), "questions": asked} for _ in range(12)]
+        return [{"state": prose(rng, block + 60), "questions": asked} for _ in range(8)]
     rubric = prose(rng, block) if kind == "a rubric and both orders" else ""
     asked = {}
     for index in range(3):
         instructions = rubric + prose(rng, block)
         asked[f"q{index}"] = choice(instructions)
         if rubric:
-            asked[f"q{index}-reversed"] = choice(instructions, ("return", "keep"))
+            asked[f"q{index}-reversed"] = choice(instructions, OPTIONS[::-1])
     return [{"state": prose(rng, 3 * block), "questions": asked} for _ in range(2)]
 
 
@@ -301,36 +306,37 @@ def test_primed_answers_are_uncached_ones_and_not_another_records(stacks, files,
 
     whole = 0
     errors = []
+    errors_with_other_state = []
     for body, other, reply in zip(bodies, bodies[1:] + bodies[:1], replies, strict=True):
-        errors_with_other_state = []
         for name, question in body["questions"].items():
             ids = tokenize(renderer.prompt(body["state"], question))
-            gap = answered_gap(reply["answers"][name])
-            errors.append(abs(gap - uncached_gap(files, ids)))
+            answer = reply["answers"][name]
+            errors.append(distance(answer, uncached_logprobs(files, ids)))
             # What vLLM would have answered if it had resumed from the other record's saved state.
             saved = len(tokenize(body["state"])) // block * block
             wrong_start = tokenize(renderer.prompt(other["state"], question))[:saved]
-            wrong_gap = uncached_gap(files, wrong_start + ids[saved:])
-            errors_with_other_state.append(abs(gap - wrong_gap))
+            wrong = uncached_logprobs(files, wrong_start + ids[saved:])
+            errors_with_other_state.append(distance(answer, wrong))
             whole += len(ids)
-        print(f"with another record's state, off by {max(errors_with_other_state):.3f}")
-        assert max(errors_with_other_state) > ROUNDING
-    print(f"off by at most {max(errors):.3f} in {len(errors)} answers")
-    assert max(errors) < ROUNDING
+    print(f"{len(errors)} answers are off by at most {max(errors):.3f}, ", end="")
+    print(f"and with another record's state by at least {min(errors_with_other_state):.3f}")
+    assert max(errors) < ROUNDING < min(errors_with_other_state)
     assert computed < 0.6 * whole  # so the answers did come from saved states
 
 
 def test_vllm_drops_the_prompts_of_a_shim_that_hangs_up(stacks, files):
     rng = random.Random()
-    prompts = [rng.choices(range(300, 3000), k=4000) for _ in range(100)]
+    prompts = [rng.choices(range(300, 3000), k=2000) for _ in range(100)]
     model = json.loads(files["serve_config"].read_text())["model"]
     body = json.dumps({"model": model, "prompt": prompts, "max_tokens": 1})
     head = "POST /v1/completions HTTP/1.1\r\nHost: relay\r\nContent-Type: application/json\r\n"
     before = engine().computed_tokens
     with socket.create_connection(("127.0.0.1", stacks[1].relay_port)) as shim:
         shim.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-        eventually(lambda: engine().waiting)
+        while not engine().waiting:  # which shows only after a step, and a CPU's can be long
+            assert engine().computed_tokens - before < 100_000
+            time.sleep(0.05)
     eventually(lambda: stacks[1].figure("relay_stopped"))
     # Any answer comes after what vLLM still had to do, and makes it bring its counters up to date.
-    uncached_gap(files, prompts[0][:10])
+    uncached_logprobs(files, prompts[0][:10])
     assert engine().computed_tokens - before < sum(map(len, prompts)) / 2

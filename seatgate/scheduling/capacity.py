@@ -33,7 +33,7 @@ class _Sent:
 
 
 class Capacity:
-    def __init__(self, settings: Settings, replica: object = None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._set_calls = settings.max_calls
         self._set_tokens = settings.max_tokens_in_flight
         self._sent: dict[Call, _Sent] = {}
