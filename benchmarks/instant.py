@@ -97,7 +97,11 @@ def _word_ids(text: str) -> list[int]:
 
 def _choice(question: dict[str, Any]) -> dict[str, Any]:
     probabilities = dict.fromkeys(question.get("criteria", ()), 0.5)
-    return {"type": "choice", "choice": "yes", "probabilities": probabilities}
+    return {
+        "type": "choice",
+        "choice": next(iter(probabilities), ""),
+        "probabilities": probabilities,
+    }
 
 
 async def serve() -> None:
