@@ -105,7 +105,7 @@ def test_a_sound_setup_passes_with_the_gateway_running_or_stopped(boxes, model):
     assert f"ok       r1: revision: {rig.health()['model']['revision']}\n" in running.stdout
     for check in "settings", "key file", "usage", "renderer", "cap":
         assert f"ok       {check}: " in running.stdout
-    for check in "vLLM", "shim", "tokenizer", "seam", "decision":
+    for check in "vLLM", "shim", "tokenizer", "seam", "decision", "image decision":
         assert f"ok       r0: {check}: " in running.stdout
     rig.gateway.stop()
     stopped = running.stdout.replace("it is running with these settings", "it is not running")
@@ -136,6 +136,24 @@ def test_a_shim_that_refuses_every_call_is_found(boxes):
     rig.gateway.stop()
     rig.shim.script(ASK, times=None, status=422)
     assert "answered 422" in problems(rig)["r0: decision"]
+
+
+def test_an_image_that_is_billed_otherwise_than_counted_is_found(boxes):
+    def overbill_images(reply):
+        reply["usage"]["input_tokens"] += reply["usage"].get("images", 0)
+        return reply
+
+    rig = boxes()
+    rig.gateway.stop()
+    rig.shim.script(ASK, times=None, edit=overbill_images)
+    assert statuses(rig) == {"r0: image decision": "failure"}
+
+
+def test_a_shim_that_reads_only_text_is_sent_no_image(boxes):
+    text_only = {name: value for name, value in default_config().items() if name != "image"}
+    result = doctor(boxes(configs=[text_only]))
+    assert result.returncode == 0
+    assert "image" not in result.stdout.partition("r0: vLLM")[2]
 
 
 def test_a_sound_replica_that_the_gateway_does_not_use_is_a_failure(boxes):

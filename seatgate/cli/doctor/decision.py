@@ -1,70 +1,98 @@
-"""A real decision on one replica, counted and verified as the gateway would."""
+"""Real decisions on one replica, admitted and verified as the gateway would."""
 
+import base64
+import struct
+import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
-from seatgate.admission.count import Count, TokenCounter
+from seatgate.admission.abilities import Abilities
+from seatgate.admission.assess import admit_directly
+from seatgate.admission.call import Call, Overlong
 from seatgate.admission.model import Model
-from seatgate.admission.verdict import Verdict, verify
+from seatgate.admission.replies import verify
 from seatgate.backend.health import ProbeResult
 from seatgate.backend.probe import SAMPLE
-from seatgate.backend.replica import Replica
+from seatgate.backend.replica import ChatRejected, Replica
 from seatgate.cli.doctor.finding import Finding, failure, ok, warning
 from seatgate.config import Settings
 from seatgate.errors import Refusal
 from seatgate.web.client import TransportError
+from seatgate.wire.json_text import Json
 
 DECISION_SECONDS = 120.0  # a model's first answer is slow
-_STATE = {"客户": "要求退款。", "note": SAMPLE, "items": [1, None, "ends in blanks  "]}
-_QUESTIONS = {
-    "refund": {"type": "noul", "instructions": "Is a refund asked for?"},
-    "team": {
-        "type": "choice",
-        "instructions": "Is it for 财务?",
-        "criteria": {"billing": "money", "web": None},
+_TEXT: Json = {
+    "state": {"客户": "要求退款。", "note": SAMPLE, "items": [1, None, "ends in blanks  "]},
+    "questions": {
+        "refund": {"type": "noul", "instructions": "Is a refund asked for?"},
+        "team": {
+            "type": "choice",
+            "instructions": "Is it for 财务?",
+            "criteria": {"billing": "money", "web": None},
+        },
     },
 }
+_REMEDY = (
+    "point shim_file and serve_config at the files that this shim runs with, "
+    "and read its log and vLLM's"
+)
 
 
 def check_decisions(replica: Replica, report: ProbeResult, model: Model) -> Iterator[Finding]:
-    """The relay knows nothing of this call, so the shim's count is vLLM's own."""
+    """The relay knows nothing of these calls, so the shim's count is vLLM's own."""
+    model = replace(model, cap=report.room or Settings.cap)  # the setting may be too low for them
     check = f"{replica.name}: decision"
-    tokenize = partial(replica.tokenize, seconds=DECISION_SECONDS)
-    renderer = model.renderer
-    state = renderer.state_text(_STATE)
-    cap = report.room or Settings.cap  # not the setting, which may be too low for this decision
-
-    def count(joiner_id: int | None) -> Count:
-        counter = TokenCounter(renderer, tokenize, cap, joiner_id)
-        return counter.count(state, [_QUESTIONS], lambda *_: ())
-
-    remedy = (
-        "point shim_file and serve_config at the files that this shim runs with, "
-        "and read its log and vLLM's"
-    )
     try:
-        counted = count(report.joiner_id)
-        yield _check_seam(f"{replica.name}: seam", counted, count(None))
-        (call,) = Verdict(counted, cap, 0).admit(state, [_QUESTIONS], {})
-        verify(call, replica.ask(call.body(), DECISION_SECONDS).json())
-    except TransportError as error:
-        yield failure(check, str(error), remedy)
+        call = _admit(replica, model, _TEXT)
+        whole = _admit(replica, replace(model, joiner_id=None), _TEXT)
+        yield _check_seam(f"{replica.name}: seam", call, whole)
+        yield _decide(check, replica, call)
+        if Abilities(model.shim_health).max_images:
+            check = f"{replica.name}: image decision"
+            call = _admit(replica, model, _TEXT | {"images": [_black_png(1920, 1080)]})
+            yield _decide(check, replica, call)
+    except ChatRejected:
+        yield warning(
+            check,
+            "the shim reads images but vLLM does not, so every image is refused",
+            """start vLLM with --limit-mm-per-prompt '{"image":4,"video":0}', and read its log""",
+        )
+    except (TransportError, Overlong) as error:
+        yield failure(check, f"the replica {error}", _REMEDY)
     except Refusal as refusal:
-        yield failure(check, refusal.cause, remedy)  # its own remedy is meant for a caller
-    else:
-        yield ok(check, f"the shim and the gateway both count {call.size.total} tokens")
+        yield failure(check, refusal.cause, _REMEDY)  # its own remedy is meant for a caller
 
 
-def _check_seam(check: str, by_seam: Count, whole: Count) -> Finding:
+def _admit(replica: Replica, model: Model, body: Json) -> Call:
+    (call,) = admit_directly(body, model, partial(replica.tokenize, seconds=DECISION_SECONDS))
+    return call
+
+
+def _decide(check: str, replica: Replica, call: Call) -> Finding:
+    verify(call, replica.ask(call.body(), DECISION_SECONDS).json())
+    return ok(check, f"the shim and the gateway both count {call.size.total} tokens")
+
+
+def _check_seam(check: str, by_seam: Call, whole: Call) -> Finding:
     """The seam is where a prompt's question starts. It lets the state be tokenized only once."""
     remedy = "serve the model with its own tokenizer and chat template"
     if by_seam.prompts is None:
-        problem = "there is none, so each prompt is tokenized whole: exact, but slow"
+        problem = "the state must be tokenized again for each question: exact, but slow"
         return warning(check, problem, remedy)
-    if _figures(by_seam) != _figures(whole):
-        return failure(check, "counting in one call and counting each prompt disagree", remedy)
-    return ok(check, "counting in one call equals counting each prompt whole")
+    if by_seam.size != whole.size:
+        return failure(check, "tokenizing the state only once gives a wrong count", remedy)
+    return ok(check, "the state is tokenized only once for all questions")
 
 
-def _figures(count: Count) -> list[tuple[int, int, int]]:
-    return [(size.largest, size.total, size.shared) for size in count.sizes]
+def _black_png(width: int, height: int) -> str:
+    """In base64. A picture the size of a screen also tries how the shim scales images down."""
+    chunks = {
+        b"IHDR": struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0),  # 8 bits of grey
+        b"IDAT": zlib.compress(bytes((1 + width) * height)),  # a row starts with a filter byte
+        b"IEND": b"",
+    }
+    png = b"\x89PNG\r\n\x1a\n"
+    for kind, data in chunks.items():
+        png += len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
+    return base64.b64encode(png).decode()

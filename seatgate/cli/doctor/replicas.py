@@ -21,7 +21,7 @@ from seatgate.errors import SetupError
 from seatgate.relay.relays import Relays
 from seatgate.web.client import TransportError
 
-PROBE_SECONDS = 12.0  # a shim's first health check tokenizes every label
+PROBE_SECONDS = 30.0  # a shim's first health check tokenizes every label
 
 
 def check_replicas(
