@@ -133,6 +133,7 @@ spec:
             - --vllm=http://127.0.0.1:18195
           env:
             - {name: LIGHTNING_IMAGE_URLS, value: "off"} # or later shims download images from links
+            - {name: SHIM_QUESTION_THREADS, value: "256"} # with 64, questions wait while the GPU has room
           # Not /health: that needs the relay, and the gateway starts only after this probe has passed.
           startupProbe:
             exec: &shim-is-listening
