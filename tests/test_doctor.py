@@ -162,7 +162,7 @@ def test_a_sound_replica_that_the_gateway_does_not_use_is_a_failure(boxes):
     health["replicas"][1] |= {"healthy": False, "trouble": "it is starting", "revision": None}
     rig.gateway.stop()
     with Vllm(port=rig.port) as impostor:
-        impostor.script("/health", body=health)
+        impostor.script("/health", times=None, body=health)
         assert problems(rig) == {
             "r1: service": "failure: the gateway does not use this replica: it is starting"
         }

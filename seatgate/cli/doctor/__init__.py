@@ -49,14 +49,13 @@ def _examine(config: Path | None) -> Iterator[Finding]:
         yield setup_failure("settings", error)
         return
     yield from check_settings(settings)
-    gateway = RunningGateway.ask(settings)
-    yield from gateway.findings()
+    yield from RunningGateway.ask(settings).findings()
     files = ModelFiles(settings)
     try:
         yield _check_files(files, settings.serve_config.parent)
         if settings.model_revision:
             yield check_pin(settings, _file_of_pin(config))
-        yield from check_replicas(settings, files, gateway)
+        yield from check_replicas(settings, files)
     except SetupError as error:
         yield setup_failure("renderer", error)
 

@@ -4,7 +4,6 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
-from seatgate.admission.model import Model
 from seatgate.backend import canary
 from seatgate.backend.engine_info import read_engine
 from seatgate.backend.fleet import Agreement
@@ -24,9 +23,7 @@ from seatgate.web.client import TransportError
 PROBE_SECONDS = 30.0  # a shim's first health check tokenizes every label
 
 
-def check_replicas(
-    settings: Settings, files: ModelFiles, gateway: RunningGateway
-) -> Iterator[Finding]:
+def check_replicas(settings: Settings, files: ModelFiles) -> Iterator[Finding]:
     """Raises SetupError if the model's files cannot be read."""
     relays = Relays(DECISION_SECONDS, lambda *_: None)
     identities: dict[Replica, Identity] = {}
@@ -37,7 +34,7 @@ def check_replicas(
             with suppress(SetupError):
                 relays.open(replica)
                 stack.callback(relays.close, replica)
-            identity = yield from _check_alone(replica, settings, files, gateway)
+            identity = yield from _check_alone(replica, settings, files)
             if identity:
                 identities[replica] = identity
         models = Agreement(settings).models(identities)
@@ -49,11 +46,12 @@ def check_replicas(
                 yield failure(f"{replica.name}: agreement", replica.health.unlike, remedy)
             else:
                 yield from check_decisions(replica, identity.report, models[replica])
-                yield _check_service(replica.name, models[replica], gateway)
+                yield ok(f"{replica.name}: revision", models[replica].revision)
+                yield from _check_service(replica.name, settings)
 
 
 def _check_alone(
-    replica: Replica, settings: Settings, files: ModelFiles, gateway: RunningGateway
+    replica: Replica, settings: Settings, files: ModelFiles
 ) -> Generator[Finding, None, Identity | None]:
     """Returns its identity, if it works and runs the files that are on disk now."""
     probed = probe(replica, seconds=PROBE_SECONDS)
@@ -74,7 +72,7 @@ def _check_alone(
         return None
     replica.health.probe_passed(probed.result)
     identity = Identity(files.renderer(), files.weights(), probed.result, answers)
-    served_as = gateway.replica(replica.name).get("revision")
+    served_as = RunningGateway.ask(settings).replica(replica.name).get("revision")
     started = replica.engine.started
     if served_as and served_as != (settings.model_revision or identity.fingerprint):
         problem = f"it serves revision {served_as}, which is not that of the files on disk"
@@ -84,18 +82,19 @@ def _check_alone(
         return identity
     # That is normal in the middle of an upgrade. The files on disk can tell no more about it.
     yield warning(f"{replica.name}: revision", problem, "restart its vLLM and its shim")
+    yield from _check_service(replica.name, settings)
     return None
 
 
-def _check_service(name: str, model: Model, gateway: RunningGateway) -> Finding:
-    trouble = gateway.replica(name).get("trouble")
+def _check_service(name: str, settings: Settings) -> Iterator[Finding]:
+    """The gateway is asked anew, since the replica may have come up during the other checks."""
+    trouble = RunningGateway.ask(settings).replica(name).get("trouble")
     if trouble:
-        return failure(
+        yield failure(
             f"{name}: service",
             f"the gateway does not use this replica: {trouble}",
             "wait, since it is tested again by itself, or read the gateway's log",
         )
-    return ok(f"{name}: revision", model.revision)
 
 
 def _check_vllm(config: ReplicaConfig, probed: Probe) -> Finding:
