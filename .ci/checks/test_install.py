@@ -17,6 +17,7 @@ from test_pyz import build, copy_sources
 from seatgate import __version__
 from seatgate.cli.main import COMMANDS
 
+EXAMPLE = ROOT / "docs/example"
 PYTHONS = os.environ.get("SEATGATE_PYTHONS", "").split()
 
 
@@ -30,7 +31,7 @@ def run(*command, cwd=None, **variables):
 
 
 def run_every_command(seatgate, folder):
-    tried = {"demo", "keys", "serve", "ask", "stats", "doctor", "usage"}
+    tried = {"demo", "keys", "serve", "ask", "judge", "stats", "doctor", "usage"}
     assert COMMANDS.keys() == tried, "try the new command here"
     assert run(*seatgate, "--version", cwd=folder) == f"seatgate {__version__}\n"
     with Process([*seatgate, "demo"], folder / "demo", FRONT_TOKEN=TOKEN, PYTHONPATH="") as demo:
@@ -52,6 +53,9 @@ def run_every_command(seatgate, folder):
             assert json.loads(
                 command("ask", "Is it down?", "--state", "The page is down.", "--json")
             )
+            rubric = ["--rubric", EXAMPLE / "rubric.json"]
+            command("judge", EXAMPLE / "tickets.csv", *rubric, "--output", "results.csv")
+            assert len((folder / "results.csv").read_text().splitlines()) > 1
             assert "judge" in command("stats")
             assert "No check failed." in command("doctor")
             assert gateway.stop() == 0
