@@ -29,7 +29,7 @@ def run(bench: Bench) -> None:
 
 def _memory(bench: Bench, program: Program) -> tuple[str, str]:
     tokens = [bench.add_key_for(program, f"key{index}") for index in range(KEYS)]
-    url = bench.instant(hold_seconds=600).url
+    url = bench.instant(hold_seconds=1, slots=2).url  # slow, but not so that it looks stuck
     settings = {"keys": bench.key_file(program), "relay_port": free_port()}
     front = bench.front([program.script], shim=url, vllm=url, **settings).ready()
     idle = _megabytes(front.status("VmRSS"))
