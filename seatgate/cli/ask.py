@@ -153,7 +153,7 @@ def _request_body(args: argparse.Namespace) -> bytes:
     question = _question(args.question, args.option)
     request: Json = {"state": _state(args), "questions": {_QUESTION_ID: question}}
     if args.image:
-        request["images"] = [image_uri(path) for path in args.image]
+        request["images"] = [image_uri(path).decode() for path in args.image]
     return json_bytes(request)
 
 

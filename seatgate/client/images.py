@@ -10,7 +10,7 @@ from seatgate.wire.image_files import format_of
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff")
 
 
-def image_uri(path: Path) -> str:
+def image_uri(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_IMAGE_BYTES + 1)
@@ -25,4 +25,4 @@ def image_uri(path: Path) -> str:
         raise SetupError(
             f"{path} is not a PNG, JPEG, GIF, WebP, BMP or TIFF image", "convert it to one"
         )
-    return f"data:image/{image_format.name};base64,{base64.b64encode(data).decode()}"
+    return b"data:image/%b;base64,%b" % (image_format.name.encode(), base64.b64encode(data))

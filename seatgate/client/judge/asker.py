@@ -81,12 +81,14 @@ class Asker:
                 tokens += self._save(digest, prompts, response.json())
         return TaskResult(digest, tokens, None)
 
-    def _post(self, state: bytes, images: list[str], prompts: list[Prompt]) -> Response:
+    def _post(self, state: bytes, images: list[bytes], prompts: list[Prompt]) -> Response:
         questions = {f"q{index}": prompt.question for index, prompt in enumerate(prompts)}
-        rest: Json = {"questions": questions} | self._rubric.fields
+        # Joined from pieces that are JSON already, so that a large image is copied only once.
+        pieces = [b'{"state":', state]
         if images:
-            rest["images"] = images
-        body = b'{"state":%b,%b' % (state, json_bytes(rest).removeprefix(b"{"))
+            pieces += [b',"images":["', b'","'.join(images), b'"]']
+        rest = json_bytes({"questions": questions} | self._rubric.fields)
+        body = b"".join([*pieces, b",", rest.removeprefix(b"{")])
         return self._sender.post(COUNT_ROUTE if self._dry_run else ASK_ROUTE, body)
 
     def _save(self, digest: bytes, prompts: list[Prompt], reply: Json) -> int:

@@ -6,6 +6,7 @@
 4. The table is written from the store.
 """
 
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -60,7 +61,9 @@ def open_job(remote: Remote, plan: Plan, progress: Progress) -> Iterator["Job"]:
 
 
 class Job:
-    def __init__(self, remote: Remote, plan: Plan, progress: Progress, resources: ExitStack):
+    def __init__(
+        self, remote: Remote, plan: Plan, progress: Progress, resources: ExitStack
+    ) -> None:
         self._plan = plan
         self._progress = progress
         self.tokens = 0  # paid in this run or, in a dry run, still to pay
@@ -154,9 +157,10 @@ def _check_paths(plan: Plan) -> None:
     for path in (plan.output, plan.store):
         if path is None:
             continue
-        if path.resolve().is_relative_to(plan.records.resolve()):
+        real_path = Path(os.path.realpath(path))
+        if real_path.is_relative_to(os.path.realpath(plan.records)):
             raise SetupError(
                 f"{path} would replace or join the records", "choose a path outside them"
             )
-        if not path.resolve().parent.is_dir():
+        if not real_path.parent.is_dir():
             raise SetupError(f"the folder of {path} does not exist", "create it first")

@@ -45,12 +45,13 @@ class Content(NamedTuple):
     state: bytes  # as JSON
     images: list[Path]
 
-    def load(self) -> tuple[bytes, list[str]]:
+    def load(self) -> tuple[bytes, list[bytes]]:
         """The digest that its answers are stored under, and its images as data URIs."""
         uris = [image_uri(path) for path in self.images]
         digest = hashlib.sha256(self.state)
         for uri in uris:
-            digest.update(b"\n" + uri.encode())
+            digest.update(b"\n")
+            digest.update(uri)
         return digest.digest()[:16], uris
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple, TextIO
 from seatgate.client.images import IMAGE_SUFFIXES
 from seatgate.client.judge import json_rows
 from seatgate.client.judge.csv_rows import read_table
-from seatgate.config import read_text
 from seatgate.errors import SetupError
 from seatgate.wire import json_text
 
@@ -105,11 +104,20 @@ def _folder_entries(folder: Path, top: Path) -> Iterator[Entry]:
 def _file_content(path: Path) -> object:
     if not path.is_file():
         raise SetupError(f"{path} is not a regular file", "move it out of the folder")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise SetupError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB", "split it")
-    text = read_text(path, "the file")
+    unusable = SetupError(
+        f"{path} is neither UTF-8 text nor an image that can be judged",
+        "convert it to UTF-8 text, PNG or JPEG",
+    )
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise SetupError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB", "split it")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}", "check its permissions") from None
+    except UnicodeError:
+        raise unusable from None
     if "\0" in text:
-        raise SetupError(f"{path} is not UTF-8 text", "save it as UTF-8")
+        raise unusable
     if path.suffix.lower() != ".json":
         return text.rstrip("\n")
     try:
