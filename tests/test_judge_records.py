@@ -108,6 +108,8 @@ def test_a_long_cell_is_whole(read):
         ("a.csv", "Title\ntext,n\na,1\n", "header could be line 1 or line 2"),
         ("a.csv", "Title\n\ntext\na\nb\n", "header could be line 1 or line 3"),
         ("a.tsv", "# A\n# B\nx\ty\n1\t2\n", "header could be line 1 or line 3"),
+        ("a.csv", ",language,text\n0,id,halo\n", "header could be line 1 or line 2"),
+        ("a.csv", "word\nego\nid\nsuperego\n", "header could be line 1 or line 3"),
         ("a.csv", "language,text\nen,hello\nid,halo\n", "header could be line 1 or line 3"),
         ("a.csv", "id,text\n1,é\n".encode("cp1252"), "not UTF-8"),
         ("a.csv", "id,text\n1,a\n".encode("utf-16"), "not UTF-8"),

@@ -19,7 +19,7 @@ SEPARATORS = (",", ";", "\t", "|")
 SAMPLE_ROWS = 50
 MAX_TITLE_ROWS = 10
 MAX_CELL_CHARACTERS = 64 << 20  # bounds what a quote that is never closed can swallow
-_DECLARATION = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)  # Excel's way to name the separator
+_DECLARATION = re.compile(r'"?sep=([^"\n])"?\s*', re.IGNORECASE)  # as Excel reads it
 _QUOTING = 'put a cell that holds a separator, a quote or a line break in quotes, with " as ""'
 
 
@@ -60,12 +60,14 @@ def read_table(file: TextIO, known_names: set[str]) -> Iterator[tuple[int, dict[
     layout = _find_layout(file, known_names)
     header = layout.header
     columns = _columns(header)
-    unnamed = [index for index in range(len(header.cells)) if index not in columns.values()]
+    unnamed = [index for index, cell in enumerate(header.cells) if not cell.strip()]
     # People who type `id, text` also type `1, "a, b"`.
     spaced = layout.has_columns and all(cell.startswith(" ") for cell in header.cells[1:])
     for row in _rows(file, layout.separator, strict=True, spaced=spaced):
-        if row.line <= header.line or row.cells == header.cells:  # joined files repeat it
+        if row.line <= header.line:
             continue
+        if layout.has_columns and row.cells == header.cells:
+            continue  # files that were joined repeat their header
         _check_fit(row, header, unnamed)
         yield row.line, {name: row.cells[index] for name, index in columns.items()}
 
@@ -121,9 +123,11 @@ def _layout(separator: str, sample: list[Row], known_names: set[str]) -> Layout:
 
 def _rival_header(chosen: Layout, layouts: list[Layout]) -> Row | None:
     """Another row that could as well be the header."""
-    for row in chosen.above:
-        if chosen.has_columns and len(row.filled) >= len(chosen.header.filled):
-            return row  # what was taken for the header may be a record that says "id"
+    # What was taken for the header may be a record that says "id", below the true header.
+    if chosen.has_columns or chosen.header.cells[0].strip().casefold() == "id":
+        for row in chosen.above:
+            if row.filled[-1] >= chosen.header.filled[-1]:
+                return row
     if chosen.is_named or chosen.has_columns or len(chosen.below) < 2:
         return None
     # What was taken for a single column's name may be a title.

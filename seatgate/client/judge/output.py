@@ -131,7 +131,7 @@ def _as_text(value: object) -> str | None:
 
 
 def _csv_line(cells: Sequence[object]) -> str:
-    """Written by hand, since the csv module spends most of a rerun on each float's 17 digits."""
+    """Not by the csv module, which cannot both quote text and shorten floats."""
     texts = [f"{cell:.9g}" if type(cell) is float else _csv_cell(cell) for cell in cells]
     return ",".join(texts) + "\r\n"
 
