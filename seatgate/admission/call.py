@@ -111,17 +111,20 @@ class Call:
     prompts: Prompts | None  # None with images, or when each prompt was tokenized whole
     tails: tuple[str, ...] = ()  # each question's key in `prompts.tails`
     two_way: bool = False  # read bidirectionally, so that nothing is cached
-    images: int = 0
-    images_json: bytes = b""  # the list of their data URIs
+    image_uris: tuple[bytes, ...] = ()  # data URIs, which need no escaping in JSON
+
+    @property
+    def images(self) -> int:
+        return len(self.image_uris)
 
     @property
     def question_ids(self) -> tuple[str, ...]:
         return tuple(self.options)
 
     @property
-    def identity(self) -> tuple[bytes, bytes, bytes]:
+    def identity(self) -> tuple[bytes, ...]:
         """Equal for calls that send a shim the same bytes."""
-        return self.state_json, self.rest_json, self.images_json
+        return self.state_json, self.rest_json, *self.image_uris
 
     @property
     def nbytes(self) -> int:
@@ -130,8 +133,12 @@ class Call:
 
     def body_parts(self) -> list[bytes]:
         """The body, without a copy of anything large."""
-        images = [b',"images":', self.images_json] if self.images else []
-        return [b'{"state":', self.state_json, *images, b"," + self.rest_json[1:]]
+        parts = [b'{"state":', self.state_json]
+        if self.image_uris:
+            for index, uri in enumerate(self.image_uris):
+                parts += [b'","' if index else b',"images":["', uri]
+            parts.append(b'"]')
+        return [*parts, b"," + self.rest_json[1:]]
 
     def body(self) -> bytes:
         return b"".join(self.body_parts())
@@ -140,7 +147,7 @@ class Call:
 def held_bytes(calls: Sequence[Call]) -> int:
     """The memory that one request's calls keep alive, with room for their answers."""
     first = calls[0]
-    held = len(first.state_json) + len(first.images_json)
+    held = len(first.state_json) + sum(map(len, first.image_uris))
     if first.prompts:
         held += first.prompts.nbytes
     for call in calls:

@@ -55,7 +55,7 @@ class Verdict:
         counted = self.count.prompts
         state_json = counted.state_json if counted else to_json(state)
         prompts = None if self.images else counted  # with images, vLLM reads other ids than these
-        images_json = _images_json(self.images)
+        image_uris = tuple(image.uri.encode() for image in self.images)
         batches = [dict(batch) for group in groups for batch in in_calls(list(group.items()))]
         calls = []
         first = 0
@@ -70,8 +70,7 @@ class Verdict:
                 prompts=prompts,
                 tails=tuple(tails),
                 two_way=self.two_way,
-                images=len(self.images),
-                images_json=images_json,
+                image_uris=image_uris,
             )
             calls.append(call)
         return calls
@@ -106,10 +105,3 @@ def _option_names(question: Json) -> tuple[str, ...]:
     if question.get("type") == "score":
         return tuple(map(str, range(len(question["criteria"]))))
     return tuple(question["criteria"])
-
-
-def _images_json(images: Sequence[Image]) -> bytes:
-    """A data URI needs no escaping, which saves a pass over megabytes."""
-    if not images:
-        return b""
-    return b'["%s"]' % b'","'.join(image.uri.encode() for image in images)

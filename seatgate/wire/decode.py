@@ -1,5 +1,6 @@
 """A request's body as a JSON object, within the limits on size and nesting."""
 
+import string
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,9 @@ from seatgate.wire.multipart import attach_files, split_form
 
 MAX_BODY_BYTES = 48 << 20  # four phone photos of 9 MB, as base64
 MAX_TEXT_BYTES = 4 << 20  # of a body apart from its images
+MAX_VALUES_BESIDE_IMAGES = 500_000  # far more than fit under a cap
 MAX_DEPTH = 128
+_BASE64_ALPHABET = f"{string.ascii_letters}{string.digits}+/".encode()
 
 
 def decode_body(raw: bytes, content_type: str = "") -> Json:
@@ -25,10 +28,14 @@ def too_much_text() -> Refusal:
 
 
 def _decode_object(raw: bytes) -> Json:
-    brackets = raw.count(b"{") + raw.count(b"[")
-    # Only images may make a body this large. Millions of small values would take gigabytes.
-    if len(raw) > MAX_TEXT_BYTES and brackets + raw.count(b",") > MAX_TEXT_BYTES // 8:
-        raise too_much_text()
+    punctuation = raw
+    if len(raw) > MAX_TEXT_BYTES:
+        # Only images may make a body this large. Millions of small values would take gigabytes.
+        punctuation = raw.translate(None, _BASE64_ALPHABET)
+        values = punctuation.count(b",") + punctuation.count(b"[") + punctuation.count(b"{")
+        if len(punctuation) > MAX_TEXT_BYTES or values > MAX_VALUES_BESIDE_IMAGES:
+            raise too_much_text()
+    brackets = punctuation.count(b"{") + punctuation.count(b"[")
     try:
         body = loads(raw or b"null")
     except RecursionError:

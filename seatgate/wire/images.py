@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 from seatgate.errors import Place, Refusal, invalid
+from seatgate.wire.decode import MAX_TEXT_BYTES, too_much_text
 from seatgate.wire.image_data import (
     DATA_URI,
     LINK,
@@ -47,6 +48,7 @@ _ENCODED = re.compile(
     r"""
     (?: (?i:data:image\\?/(?!svg)[a-z0-9.+-]{1,40};base64,)
       | (?<![A-Za-z0-9+/]) (?=iVBORw0KGgo|\\?/9j\\?/|R0lGOD|UklGR) )  # PNG, JPEG, GIF or WebP
+    (?= [A-Za-z0-9+/\\]{32} )
     (?P<base64>
         (?P<lines> (?: [A-Za-z0-9+/]{60,80}+ (?:\r?\n|(?:\\r)?\\n) (?=[A-Za-z0-9+/=]) )*+ )
         (?: [A-Za-z0-9+/]++ | \\/ )*+ ={0,2} )
@@ -66,6 +68,7 @@ class ImageFinder:
     def __init__(self, body: Json) -> None:
         self._images: list[Image] = []
         self.encoded_bytes = 0  # about how much of the body the images took
+        self._passed_over = 0  # characters that looked like an image and were text
         for field in IMAGE_FIELDS:
             if field in body:
                 self._add_field(field, body[field])
@@ -101,7 +104,8 @@ class ImageFinder:
         shortest = 1 if self._references else _SHORTEST_IMAGE
         for step, child in steps:
             kind = type(child)
-            if kind is dict or kind is list or (kind is str and len(child) >= shortest):
+            nests = kind is dict or kind is list
+            if (nests and child) or (kind is str and len(child) >= shortest):
                 value[step] = self.lift(child, (*place, step))
         return value
 
@@ -146,6 +150,9 @@ class ImageFinder:
             return label(self.add(encoded, place))
         declared = found.start("base64") > found.start()  # by a data URI
         if len(encoded) < _QUOTED_LENGTH or not (kind or declared):
+            self._passed_over += len(found[0])
+            if self._passed_over > MAX_TEXT_BYTES:
+                raise too_much_text()
             return found[0]
         if found["lines"]:  # its last line may have taken in the next word
             raise broken_image(place)
