@@ -212,15 +212,16 @@ def test_requests_that_differ_only_in_their_image_share_no_call(rigs):
     assert sorted(sent["images"] for sent in bodies(rig.shim, ASK)) == sorted([[URI], [OTHER]])
 
 
-def test_text_is_counted_while_images_wait_for_vllm(rigs):
+def test_large_images_take_turns_at_vllm_and_text_passes_them(rigs):
     rig = rigs()
+    rig.vllm.script("/tokenize", edit=lambda reply: reply)  # the text around the image
+    release = rig.hold(rig.vllm, "/tokenize", times=1)
     large = questions() | {"image": png(1000, 1000)}
-    release = rig.hold(rig.vllm, "/tokenize", times=2)
-    rig.vllm.seen.clear()
-    waiting = [rig.post_later("/v1/count", large) for _ in range(2)]
-    rig.wait_held(2)
+    waiting = [rig.post_later("/v1/count", large)]
     eventually(lambda: len(bodies(rig.vllm, "/tokenize")) == 2)
-    assert rig.snapshot()["counting"] == 0
+    waiting.append(rig.post_later("/v1/count", large))
+    eventually(lambda: rig.services.image_limiter.load() == (1, 1))
+    assert rig.post(ASK, questions()).ok
     release.set()
     assert [each.result().status_code for each in waiting] == [200, 200]
 

@@ -150,6 +150,10 @@ def with_last(**changes):
         (with_last(options=decision()["options"] * 2), ["decisions", 17, "options"]),
         (with_last(options=[{"id": "a"}, {"id": "b"}]), ["decisions", 17, "options"]),
         (with_last(orderings="rotate"), ["decisions", 17, "orderings"]),
+        (
+            with_last(options=[each | {"examples": ["x"]} for each in decision()["options"]]),
+            ["decisions", 17, "options", 0, "examples"],
+        ),
         (with_last(state="another record"), ["decisions", 17, "state"]),
         (with_last(instructions="Be strict."), ["decisions", 17, "instructions"]),
         (with_last(image="data:image/png;base64,AAAA"), ["decisions", 17, "image"]),

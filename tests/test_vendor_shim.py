@@ -44,7 +44,7 @@ class Stack(ExitStack):
         config_file = folder / "serve_config.json"
         config_file.write_text(json.dumps(config))
         self.model = config["model"]
-        self.vllm = Vllm(record=True).start()
+        self.vllm = Vllm(record=True, max_model_len=8192).start()
         self.callback(self.vllm.stop)
         port = free_port()
         self.shim_url = f"http://127.0.0.1:{port}"
@@ -102,6 +102,17 @@ def text_stack(tmp_path_factory):
 def image_stack(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("images"), images=True) as stack:
         yield stack
+
+
+@pytest.mark.parametrize("start", ["word", "{", "\n\n", " ", "internationalization", "记录"])
+def test_a_request_of_exactly_the_cap_is_read_whole(text_stack, start):
+    def asking(words):
+        return {"state": start + " word" * words + ".", "questions": {"a": QUESTIONS["a"]}}
+
+    url = text_stack.gateway.url + "/v1/count"
+    counted = text_stack.session.post(url, json=asking(1), timeout=PATIENCE).json()
+    room = counted["cap"] - counted["max_prompt_tokens"]
+    text_stack.compare(ASK, json=asking(1 + room))
 
 
 @pytest.mark.parametrize("copies", [1, 10])

@@ -18,7 +18,6 @@ from typing import Any
 from seatgate.admission.call import Frame, Overlong, Prompts, Size, Tokenize, to_json
 from seatgate.admission.renderer import Renderer, Unrenderable
 from seatgate.admission.sizes import Sizer, in_calls, size_of
-from seatgate.admission.sizes import common_length as common_length
 from seatgate.errors import Place, invalid
 
 JOINER = "<|endoftext|>"

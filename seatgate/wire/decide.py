@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from seatgate.errors import Place, Refusal
 from seatgate.wire.images import IMAGE_FIELDS, ImageFinder
 from seatgate.wire.json_text import Json
-from seatgate.wire.request import QUESTIONS_PER_CALL as QUESTIONS_PER_CALL
 from seatgate.wire.request import (
+    QUESTIONS_PER_CALL,
     UNREAD_FIELDS,
     ParsedRequest,
     read_state,
@@ -17,7 +17,7 @@ from seatgate.wire.systemone import attention_mode
 
 MIN_OPTIONS = 2
 MAX_OPTIONS = 16
-_UNREAD_IN_A_DECISION = UNREAD_FIELDS | {"state", *IMAGE_FIELDS}
+_UNREAD_IN_A_DECISION = UNREAD_FIELDS | {"state", "context", "examples", *IMAGE_FIELDS}
 
 
 class _Slot(NamedTuple):
@@ -109,6 +109,9 @@ def _question(decision: Any, index: int, place: Place) -> Json:
         raise refusal("options", f"options must contain {MIN_OPTIONS}-{MAX_OPTIONS} entries")
     if not all(_has_strings(option, "id", "description") for option in options):
         raise refusal("options", "every option needs string id and description")
+    for number, option in enumerate(options):
+        if len(option) > 2:
+            refuse_unread(option, _UNREAD_IN_A_DECISION, (*place, "options", number))
     criteria = {option["id"]: option["description"] for option in options}
     if len(criteria) < len(options):
         raise refusal("options", "option ids must be unique")

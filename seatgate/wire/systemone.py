@@ -2,10 +2,9 @@
 
 from seatgate.errors import Place, invalid
 from seatgate.wire.images import ImageFinder
-from seatgate.wire.json_text import Json as Json
+from seatgate.wire.json_text import Json
 from seatgate.wire.questions import indentation, read_question
-from seatgate.wire.request import ParsedRequest as ParsedRequest
-from seatgate.wire.request import read_state
+from seatgate.wire.request import ParsedRequest, read_state
 
 MAX_QUESTIONS = 1024
 MAX_INDENTATION = 1_000_000  # spaces, over all structured instructions
