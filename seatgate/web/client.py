@@ -1,7 +1,6 @@
 """The one HTTP client: kept-alive connections to one server, and failures named by their phase.
 
-Replies are parsed by `http.client`. Unlike `urllib`, this obeys no proxy variable and follows no
-redirect.
+Unlike `urllib`, this obeys no proxy variable and follows no redirect.
 """
 
 import http.client
@@ -16,9 +15,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 from urllib.parse import urlsplit
 
+from seatgate.web.reply_reader import MalformedReply, read_reply
 from seatgate.web.timed_socket import TimedSocket
 
 CONNECT_SECONDS = 2.0
@@ -78,19 +78,14 @@ _decode = json.JSONDecoder(parse_constant=_not_json).decode
 
 
 class _Link(TimedSocket):
-    """A connection, in the shape that `http.client.HTTPResponse` reads from."""
-
     idle_since = 0.0
-
-    def makefile(self, _mode: str) -> io.BufferedReader:
-        return io.BufferedReader(self, 1 << 16)
 
     def hang_up(self) -> None:
         with suppress(OSError):  # below TLS, whose state belongs to the reading thread
             socket.socket.shutdown(self.sock, socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """A response closes its file when it ends, but the connection lives on."""
+        """A reply's reader closes this when it is dropped, but the connection lives on."""
 
 
 class Cancel:
@@ -201,7 +196,7 @@ class Client:
     def _exchange(
         self, link: _Link, method: str, message: list[bytes], seconds: float, cancel: Cancel | None
     ) -> Response:
-        reply = http.client.HTTPResponse(cast(socket.socket, link), method=method)
+        stream = io.BufferedReader(link, 1 << 16)
         began = False
         reusable = False
         try:
@@ -212,13 +207,11 @@ class Client:
                 link.send(part)
             if _QUICKACK:  # early shims leave Nagle on, and would wait 40 ms for our delayed ACK
                 link.sock.setsockopt(socket.IPPROTO_TCP, _QUICKACK, 1)
-            reply.begin()
+            if not stream.peek(1):
+                raise ConnectionResetError
             began = True
-            data = reply.read(MAX_REPLY_BYTES)
-            if reply.length or len(data) == MAX_REPLY_BYTES:  # cut short, or too long
-                raise http.client.IncompleteRead(b"")
-            reusable = not reply.will_close
-        except (OSError, http.client.HTTPException, ValueError) as error:
+            status, headers, body, reusable = read_reply(stream, method, MAX_REPLY_BYTES)
+        except (OSError, MalformedReply, ValueError) as error:
             if cancel and cancel.cancelled:
                 raise Cancelled from None
             if isinstance(error, TimeoutError):
@@ -231,7 +224,7 @@ class Client:
                 cancel._remove(link.hang_up)
                 reusable = reusable and not cancel.cancelled
             self._put_back(link, reusable)
-        return Response(reply.status, reply.headers, data)
+        return Response(status, headers, body)
 
     def _put_back(self, link: _Link, reusable: bool) -> None:
         if reusable and len(self._idle) < MAX_IDLE:

@@ -71,7 +71,7 @@ def read_head(stream: BufferedIOBase) -> Head:
     if not request_line:
         raise _malformed("the request line is malformed", "send METHOD /path HTTP/1.1")
     method, target, version = request_line.groups()
-    headers = _read_fields(stream, MAX_HEAD_BYTES - len(line))
+    headers = read_fields(stream, MAX_HEAD_BYTES - len(line))
     if version == "HTTP/1.1" and "host" not in headers:
         raise _malformed("the Host header is missing", "send it, as HTTP/1.1 requires")
     if not _HOST.fullmatch(headers.get("host", "")):
@@ -88,7 +88,7 @@ def _read_line(stream: BufferedIOBase, max_bytes: int) -> str:
     return stream.readline(max_bytes + 1).decode("latin-1")
 
 
-def _read_fields(
+def read_fields(
     stream: BufferedIOBase, bytes_left: int, *, allow_bare_lf: bool = True
 ) -> dict[str, str]:
     headers: dict[str, str] = {}
@@ -173,7 +173,7 @@ def read_chunked(stream: BufferedIOBase, limit: int, reserve: Reserve) -> bytes:
             raise _malformed("a chunk's size is malformed", "send it in hexadecimal, then CRLF")
         size = int(size_line[1], 16)
         if size == 0:
-            _read_fields(stream, MAX_HEAD_BYTES, allow_bare_lf=False)  # unused trailers
+            read_fields(stream, MAX_HEAD_BYTES, allow_bare_lf=False)  # unused trailers
             return bytes(body)
         claim(size, len(body), limit, reserve)
         body += read_exactly(stream, size)
