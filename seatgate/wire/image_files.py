@@ -48,7 +48,7 @@ def png_is_intact(data: bytes) -> bool:
         end = at + 8 + int.from_bytes(view[at : at + 4])
         if view[end : end + 4] != zlib.crc32(view[at + 4 : end]).to_bytes(4):
             return False
-        if view[at + 4 : at + 8] == b"IEND":
+        if data[at + 4 : at + 8] == b"IEND":
             return True
         at = end + 4
     return False
