@@ -43,11 +43,11 @@ def _long_state() -> dict[str, Any]:
 
 
 def _nested_then_invalid() -> dict[str, Any]:
-    """Instructions that are not text are rendered with indents, so 14 kB becomes megabytes."""
-    nested: Any = list(range(10)) * 2
-    for _ in range(60):
+    """14 kB, nested as deep as is allowed. Rendering indents each value by its depth."""
+    nested: Any = [0] * 400
+    for _ in range(30):
         nested = [nested]
-    questions = {f"q{index}": _NOUL | {"instructions": nested} for index in range(64)}
+    questions = {f"q{index}": _NOUL | {"instructions": nested} for index in range(10)}
     return {"state": _NONCE, "questions": questions | {"last": {"type": "choice"}}}
 
 

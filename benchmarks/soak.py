@@ -24,9 +24,11 @@ TIME_SCALE = 0.1  # ten times an H100's speed
 FAULT_SECONDS = 12
 QUIET_SECONDS = 3
 LIMITED_TPM = 6000
+WARM_UP_REQUESTS = 40_000  # by then the bounded lists, such as that of recent requests, are full
 
 
 class Footprint(NamedTuple):
+    requests: int
     megabytes: float
     threads: int
 
@@ -115,7 +117,7 @@ def _soak(cluster: Cluster, callers: Callers, disturber: Disturber, total: int) 
     """The gateway's footprint after each tenth of the requests."""
     started = time.monotonic()
     footprints = []
-    heading("requests", "seconds", "memory, MB", "threads")
+    heading("seconds", "requests", "memory, MB", "threads")
     with ThreadPoolExecutor(CALLERS + 1) as threads:
         disturbing = threads.submit(disturber.run)
         try:
@@ -123,8 +125,10 @@ def _soak(cluster: Cluster, callers: Callers, disturber: Disturber, total: int) 
                 numbers = range(tenth * total // 10, (tenth + 1) * total // 10)
                 list(threads.map(callers.call, numbers))
                 megabytes = cluster.gateway.status("VmRSS") * 1024 / 1e6
-                footprints.append(Footprint(megabytes, cluster.gateway.status("Threads")))
-                show(numbers.stop, time.monotonic() - started, *footprints[-1])
+                footprints.append(
+                    Footprint(numbers.stop, megabytes, cluster.gateway.status("Threads"))
+                )
+                show(time.monotonic() - started, *footprints[-1])
                 if disturbing.done():
                     break
         finally:
@@ -165,8 +169,10 @@ def _leaks(stats: dict[str, Any], footprints: list[Footprint]) -> Iterator[str]:
         yield "Bytes or tokens are still counted as held."
     if not stats["tokenizer"]["audit"]["trusted"]:
         yield "An audit of the count failed."
-    # The first half warms the allocator.
-    if footprints[-1].megabytes > 1.1 * footprints[4].megabytes:
+    halfway = footprints[4]
+    if halfway.requests < WARM_UP_REQUESTS:
+        print(f"\nMemory was not judged: that takes {2 * WARM_UP_REQUESTS} requests.")
+    elif footprints[-1].megabytes > 1.1 * halfway.megabytes:
         yield "Memory grew by more than a tenth in the second half."
     if max(footprint.threads for footprint in footprints) > MOST_THREADS:
         yield f"The gateway had more than {MOST_THREADS} threads."
