@@ -12,6 +12,9 @@ MAX_ASPECT_RATIO = 200
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _JPEG_FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_TIFF_WIDTH = 256
+_TIFF_HEIGHT = 257
+_TIFF_SHORT = 3
 
 
 def png(width: int, height: int) -> str:
@@ -30,15 +33,15 @@ def png(width: int, height: int) -> str:
 def count_tokens(url: str, max_pixels: int) -> int:
     """Scales the image to whole tiles within the pixel limits, as Qwen's image processor does.
 
-    Raises ValueError for anything but a data URI with a PNG, JPEG, GIF or WebP header.
+    Raises ValueError for anything but a data URI of a PNG, JPEG, GIF, WebP, BMP or TIFF file.
     """
     prefix, _, encoded = url.partition(";base64,")
     if not prefix.startswith("data:image/"):
         raise ValueError("The stub reads images from data URIs only, and fetches nothing.")
     try:
         sides = _dimensions(base64.b64decode(encoded, validate=True))
-    except struct.error:
-        raise ValueError("Failed to load image: its header is cut short") from None
+    except (struct.error, KeyError):
+        raise ValueError("Failed to load image: its header is incomplete") from None
     if max(sides) > MAX_ASPECT_RATIO * min(sides) or min(sides) == 0:
         raise ValueError(f"absolute aspect ratio must be smaller than {MAX_ASPECT_RATIO}")
 
@@ -62,6 +65,10 @@ def _dimensions(file: bytes) -> tuple[int, ...]:
         return _jpeg_dimensions(file)
     if file.startswith(b"RIFF") and file[8:12] == b"WEBP":
         return _webp_dimensions(file)
+    if file.startswith(b"BM"):
+        return _bmp_dimensions(file)
+    if file.startswith((b"II*\0", b"MM\0*")):
+        return _tiff_dimensions(file)
     raise ValueError("Failed to load image: cannot identify image file")
 
 
@@ -83,3 +90,20 @@ def _webp_dimensions(file: bytes) -> tuple[int, ...]:
         (bits,) = struct.unpack_from("<I", file, 21)
         return (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
     return tuple(side & 0x3FFF for side in struct.unpack_from("<HH", file, 26))
+
+
+def _bmp_dimensions(file: bytes) -> tuple[int, ...]:
+    (header_bytes,) = struct.unpack_from("<I", file, 14)
+    layout = "<HH" if header_bytes == 12 else "<ii"
+    return tuple(map(abs, struct.unpack_from(layout, file, 18)))  # negative: the top row is first
+
+
+def _tiff_dimensions(file: bytes) -> tuple[int, ...]:
+    order = "<" if file.startswith(b"II") else ">"
+    (directory,) = struct.unpack_from(order + "I", file, 4)
+    (entries,) = struct.unpack_from(order + "H", file, directory)
+    values = {}
+    for index in range(entries):
+        tag, kind, _, value = struct.unpack_from(order + "HHI4s", file, directory + 2 + 12 * index)
+        (values[tag],) = struct.unpack_from(order + ("H" if kind == _TIFF_SHORT else "I"), value)
+    return values[_TIFF_WIDTH], values[_TIFF_HEIGHT]

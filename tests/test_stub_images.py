@@ -29,6 +29,8 @@ def test_an_image_is_scaled_to_whole_tiles(size, tokens):
     [
         b"GIF89a" + struct.pack("<HH", 640, 480),
         b"\xff\xd8\xff\xe0\0\x04JF\xff\xc2\0\x11\x08" + struct.pack(">HH", 480, 640),
+        b"BM" + bytes(12) + struct.pack("<Iii", 40, 640, -480),
+        b"MM\0*" + struct.pack(">IH HHIHxx HHII", 8, 2, 256, 3, 1, 640, 257, 4, 1, 480),
         webp(b"VP8 " + bytes(10) + struct.pack("<HH", 640, 480)),
         webp(b"VP8L" + bytes(5) + struct.pack("<I", 639 | 479 << 14)),
         webp(b"VP8X" + bytes(8) + (639).to_bytes(3, "little") + (479).to_bytes(3, "little")),
@@ -46,6 +48,7 @@ def test_each_format_gives_its_size(header):
         uri(b"hello world"),
         uri(b"\xff\xd8\xff\xe0\0\0"),
         uri(b"GIF89a\0\0\0\0"),
+        uri(b"II*\0" + struct.pack("<IH", 8, 0)),
         png(201, 1),
     ],
 )
