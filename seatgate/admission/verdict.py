@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from seatgate.admission.call import Call, Size, to_json
 from seatgate.admission.count import Count
-from seatgate.admission.replies import verify as verify
 from seatgate.admission.sizes import in_calls
 from seatgate.errors import Refusal
 from seatgate.wire.image_data import Image
