@@ -213,13 +213,14 @@ def test_pictures_are_dropped_pasted_or_chosen_and_reach_the_model(page, rig):
     expect(mistake).to_contain_text("cannot use broken.png")
 
 
-def test_a_key_without_the_monitor_scope_decides_and_stops_asking_for_figures(page, rig):
+def test_a_key_without_the_monitor_scope_decides_and_sees_only_its_own_usage(page, rig):
     sign_in(page, "judge")
     decide(page)
     expect(page.locator(".odds").first).to_be_visible()
-    for view in "Monitor", "Usage":
-        open_tab(page, view)
-        expect(page.get_by_role("tabpanel", name=view)).to_contain_text("lacks the monitor scope")
+    open_tab(page, "Usage")
+    expect(page.locator("#budgets .name")).to_have_text(["judge"])
+    open_tab(page, "Monitor")
+    expect(page.get_by_text("lacks the monitor scope")).to_be_visible()
     with page.expect_response(re.compile("/health")):
         poll_now(page)
     assert rig.stats()["keys"]["judge"]["refused"] == {"permission_error": 1}

@@ -22,7 +22,7 @@ function selectTab(selected) {
 
 function setMayMonitor(allowed) {
   mayMonitor = allowed;
-  for (const notice of document.querySelectorAll(".no-monitor")) notice.hidden = allowed;
+  byId("no-monitor").hidden = allowed;
 }
 
 // Starts every view afresh, from what the tab has kept.
@@ -64,9 +64,10 @@ function signIn(key) {
 
 // What the visible view needs: a path, and the function that takes its reply. Null if nothing.
 function wantedFigures() {
-  if (!mayMonitor || document.hidden) return null;
-  if (!byId("usage").hidden) return { path: "usage", take: takeUsage };
-  if (byId("monitor").hidden || isPaused()) return null;
+  if (document.hidden) return null;
+  // Any key may see its own usage.
+  if (!byId("usage").hidden) return { path: mayMonitor ? "usage" : "v1/usage", take: takeUsage };
+  if (byId("monitor").hidden || !mayMonitor || isPaused()) return null;
   return { path: `stats?windows=${windowsWanted()}`, take: takeStats };
 }
 
@@ -77,7 +78,7 @@ function takeFigures(reply, take) {
     setMayMonitor(false);
     resetMonitor();
     takeUsage(null);
-    selectTab(byId("decide-tab"));
+    selectTab(byId(byId("usage").hidden ? "decide-tab" : "usage-tab"));
   }
 }
 
