@@ -58,6 +58,7 @@ function countCard(counts) {
   const tone = fits ? "good" : "bad";
   let detail = `The longest prompt has ${whole(counts.max_prompt_tokens)} tokens.`;
   if (counts.image_tokens) detail += ` Pictures take ${whole(counts.image_tokens)}.`;
+  if (fits) detail += ` A decision is charged ${whole(counts.charged_tokens)}.`;
   return resultCard(
     `${stoppedEarly ? "At least " : ""}${whole(total)} of ${whole(cap)} tokens`,
     el("span", `pill ${tone}`, fits ? "Fits" : "Over the cap"),

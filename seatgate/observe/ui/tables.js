@@ -62,7 +62,6 @@ function stateOf({ healthy, audit }) {
 const REPLICA_COLUMNS = [
   column("Name", (row) => el("b", "name", row.name)),
   column("State", stateOf),
-  column("Revision", (row) => el("code", "", row.revision ?? "")),
   numberColumn("Calls in flight", (row) => ofLimit(row.in_flight, row.max_calls)),
   numberColumn("Tokens in flight", tokensInFlight),
   numberColumn("Queued", (row) => flagged("warn", row.queue_depth)),
@@ -71,6 +70,7 @@ const REPLICA_COLUMNS = [
   numberColumn("Recent p95", (row) => duration(row.latency_ms.p95)),
   numberColumn("Answered", (row) => whole(row.completed)),
   numberColumn("Failed calls", (row) => flagged("bad", row.failed_calls ?? row.failed)),
+  numberColumn("Revision", (row) => el("code", "muted", row.revision ?? "")),
 ];
 
 function showReplicas({ replicas, tokenizer }) {
