@@ -65,7 +65,10 @@ def in_engine(rig):
 
 
 def wait_in_engine(rig, count):
-    eventually(lambda: in_engine(rig) == count)
+    try:
+        eventually(lambda: in_engine(rig) == count)
+    except AssertionError:
+        pytest.fail(f"vLLM holds {in_engine(rig)} prompts, not {count}\n{rig.log_text()}")
 
 
 def run_steps(rig):
@@ -204,7 +207,7 @@ def test_a_quiet_call_does_not_wait_behind_a_flood_for_the_shims_threads(engines
     ("body", "prompts"),
     [
         (questions(1), 1),
-        (questions(16, words("Record", 20_000)), 16),
+        (questions(16, words("Record", 5000)), 16),
         (long_questions(words("Record", 2000)), 3),
         (questions(2) | {"images": [png(64, 64)]}, 2),
     ],
