@@ -4,6 +4,7 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.bench import OURS, ROOT, Bench, Program
+from benchmarks.shapes import Shape
 
 MEASURES = {
     "engine": "end to end through a shim and a real vLLM (needs --vllm, and the shim's two files)",
@@ -61,6 +62,15 @@ parser.add_argument(
 )
 parser.add_argument(
     "--seconds", type=float, default=10, metavar="S", help="of each load in engine (default: 10)"
+)
+parser.add_argument(
+    "--shape",
+    type=Shape.parse,
+    action="append",
+    default=[],
+    metavar="3x700@64",
+    help="for engine, a load of your own: questions, state tokens and requests in flight; "
+    "write 16x8000+600@8 for questions of 600 tokens; may be repeated",
 )
 parser.add_argument(
     "--seed", type=int, default=1, metavar="N", help="of engine's random shapes (default: 1)"

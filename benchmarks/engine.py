@@ -253,5 +253,9 @@ def run(bench: Bench) -> None:
         "quiet": stack.beside_a_flood,
         "left": stack.after_leaving,
     }
-    for name in bench.args.part or parts:
+    own_shapes = tuple(bench.args.shape)
+    if own_shapes:
+        stack.under_load(own_shapes)
+    by_default = () if own_shapes else parts
+    for name in bench.args.part or by_default:
         parts[name]()

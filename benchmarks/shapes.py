@@ -1,5 +1,7 @@
 """Requests of a given size in tokens, under a running vLLM's tokenizer."""
 
+import argparse
+import re
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +20,14 @@ class Shape:
     question_tokens: int = 0  # 0 for one short sentence
     rubric_tokens: int = 0  # of a text with which every question starts
     both_orders: bool = False  # each question is followed by its copy with the options reversed
+
+    @staticmethod
+    def parse(text: str) -> "Shape":
+        found = re.fullmatch(r"([1-9]\d*)x([1-9]\d+)(?:\+(\d+))?@([1-9]\d*)", text)
+        if not found:
+            raise argparse.ArgumentTypeError(f"expected a shape such as 3x700@64, not {text}")
+        questions, state_tokens, question_tokens, in_flight = map(int, found.groups("0"))
+        return Shape(questions, state_tokens, in_flight, question_tokens)
 
     def __str__(self) -> str:
         words = [f"{self.questions} x {self.state_tokens:,}"]
