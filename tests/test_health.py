@@ -104,6 +104,38 @@ def test_a_crash_and_its_failed_calls_do_not_delay_the_restarted_replica(health)
     assert (health.problem, health.suspect) == (None, False)
 
 
+@pytest.mark.parametrize("ending", ["an ejection", "a crash"])
+def test_a_replica_returns_with_a_clean_record(health, ending):
+    for _ in range(4):
+        health.blame(0)
+    if ending == "a crash":
+        health.gone("dead")
+    else:
+        health.eject("slow", 0)
+    for _ in range(4):
+        health.blame(1)  # calls that it had then, answered elsewhere since
+    health.probe_passed(REPORT)
+    health.test_passed(5, 5)
+    health.blame(6)
+    assert health.problem is None
+
+
+def test_an_answer_between_two_slow_probes_breaks_the_row(health):
+    health.probe_timed_out("slow", last_probe=0, busy=False)
+    health.call_answered(1.5)
+    health.probe_timed_out("slow", last_probe=1, busy=False)
+    health.probe_timed_out("slow", last_probe=2, busy=False)
+    assert health.problem is None
+
+
+def test_an_outage_cuts_a_cool_down_short(health):
+    health.needed(10)
+    assert not health.suspect
+    health.eject("slow", 10)
+    health.needed(10)
+    assert health.test_at == 10.5
+
+
 def pace_of(*samples):
     pace = Pace()
     for tokens, seconds in samples:

@@ -352,3 +352,43 @@ def test_a_key_with_costly_bodies_pauses_only_while_another_is_active():
     assert keys.must_wait("nested", permits=1, now=0.46)
     keys.used("nested", 0.0003, now=0.5)
     assert not keys.must_wait("nested", permits=1, now=0.5)
+
+
+def test_a_retried_call_goes_first_in_its_line_and_keeps_its_first_start():
+    box = Box()
+    first, second, third = job(), job(), job()
+    box.add(first, second, third)
+    assert (first.attempt, first.replica) == (box.running[0], box.fleet.replicas[0])
+    box.now = 5
+    box.schedule.release(box.running.pop(), box.now, answered=False)
+    assert first.attempt is None
+    box.schedule.add(first, first=True)
+    assert box.grant() == [(first, "A")]
+    assert first.started == 0
+    box.schedule.remove(second)
+    assert (list(box.schedule.queue), box.schedule.queued_tokens) == ([third], 100)
+
+
+def test_a_call_without_callers_keeps_its_place_but_is_not_sent():
+    box = Box()
+    left, second, third = job(), job(), job()
+    left.submissions.clear()
+    assert box.add(left, second, third) == [(second, "A")]
+    left.submissions.add("a retry")
+    assert box.finish() == [(left, "A")]
+
+
+def test_a_call_that_a_replica_could_still_answer_is_not_given_up():
+    fleet = fleet_of("AB")
+    assert reason_to_give_up(failed(fleet, "answer_withheld"), fleet, 0) is None
+
+
+def test_a_removed_call_cannot_be_found_or_linger_and_spares_its_successor():
+    shared = SharedCalls()
+    old = lingering(shared, state=b"7")
+    shared.remove(old)
+    shared.linger(old, 0)
+    assert (shared.find("a", "old", old.call), shared.lingers(old)) == (None, False)
+    new = lingering(shared, state=b"7")
+    shared.remove(old)
+    assert shared.find("a", "old", old.call) is new
