@@ -11,13 +11,17 @@ from importlib.resources import files
 from pathlib import Path
 
 from seatgate.app.gateway import Gateway
+from seatgate.cli import traffic
 from seatgate.cli.serve import catch_signals, supervise
 from seatgate.config import ReplicaConfig, Settings, load_settings
 from seatgate.web.server import listen
 from shim_stub.shim import Shim
 from shim_stub.vllm import Vllm
 
-_HONOURED = ("PORT", "TOKEN", "TOKEN_FILE", "KEYS", "CAP", "MAX_CALLS")
+_HONOURED = (
+    *("FRONT_PORT", "FRONT_TOKEN", "FRONT_TOKEN_FILE", "FRONT_KEYS", "FRONT_USAGE"),
+    *("FRONT_CAP", "FRONT_MAX_CALLS"),
+)
 _EXAMPLE = {
     "state": "I was charged twice for my March invoice. Please refund the second payment.",
     "id": "team",
@@ -35,16 +39,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="send waves of mixed load, to give the page some data",
     )
-    parser.epilog = (
-        f"Of the settings it honours only {', '.join('FRONT_' + name for name in _HONOURED)}."
-    )
+    parser.epilog = f"Of the settings it honours only {', '.join(_HONOURED)}."
 
 
 def run(args: argparse.Namespace) -> int:
     signals = catch_signals()
-    given = load_settings(
-        {name: os.environ[name] for each in _HONOURED if (name := f"FRONT_{each}") in os.environ}
-    )
+    given = load_settings({name: os.environ[name] for name in _HONOURED if name in os.environ})
     token = given.default_token() or f"demo-{secrets.token_urlsafe(12)}"
     with listen("127.0.0.1", 0) as placeholder:
         relay_port = placeholder.getsockname()[1]
@@ -56,8 +56,6 @@ def run(args: argparse.Namespace) -> int:
             settings, token=token, replicas=(ReplicaConfig("stub", shim.url, vllm.url, relay_port),)
         )
         if args.traffic:
-            from seatgate.cli import traffic
-
             settings = replace(settings, keys=Path(folder, "keys.json"), drain_seconds=5)
             tokens = traffic.add_keys(Path(folder, "keys.json"))
         gateway = Gateway(settings)
