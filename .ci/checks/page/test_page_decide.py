@@ -91,7 +91,8 @@ def test_mistakes_are_caught_at_their_field_and_nothing_is_sent(phone, rig):
 def test_what_only_the_gateway_can_refuse_is_marked_at_its_field_too(page):
     open_decide(page)
     levels = page.locator("[name=lines]").last
-    levels.fill("\n".join(f"level {index}" for index in range(300)))
+    too_many = "\n".join(f"level {index}" for index in range(300))
+    levels.evaluate("(field, text) => field.value = text", too_many)  # typing them takes seconds
     assert decide(page).status == 422
     expect(page.locator("fieldset").last.locator(".mistake")).to_contain_text("use this question")
 
