@@ -125,7 +125,8 @@ class Cluster(ExitStack):
     def log(self) -> Iterator[dict[str, Any]]:
         assert self.gateway.log
         with self.gateway.log.open() as lines:
-            yield from map(json.loads, lines)
+            # The last line may be half written.
+            yield from (json.loads(line) for line in lines if line.endswith("\n"))
 
     def _write_config(self, names: str) -> None:
         tables = [

@@ -1,10 +1,12 @@
 """How much of its rate a key keeps while an equal key floods the gateway. Fails under the goal."""
 
+import multiprocessing
 import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import datetime
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -16,12 +18,19 @@ from benchmarks.workload import encode, prose, questions_body
 LEAST_KEPT = 0.4
 FLOOD_CONNECTIONS = 32
 BUSY_CONNECTIONS = 64
-LEAD_SECONDS = 3  # for the flood to fill the queue
+LEAD_SECONDS = 3  # for a load to settle
+LONGEST_FLOOD_SECONDS = 600
+EQUAL_KEY = "equal"
 # An H100's time scale. The model is the limit in the first; the gateway's CPU in the second.
 BACKENDS = {"H100 at half speed": 2, "instant": 0}
 
 _NONCE = "@nonce@"
 _NOUL = {"type": "noul", "instructions": "Is it so?"}
+
+
+class Served(NamedTuple):
+    rate: float  # answers a second, with many in flight
+    wait_ms: float  # the median, with one in flight
 
 
 class Flood(NamedTuple):
@@ -66,7 +75,7 @@ def run(bench: Bench) -> None:
     unknown = set(bench.args.only) - set(FLOODS)
     if unknown:
         raise SystemExit(f"no such flood: {', '.join(unknown)}; choose from {', '.join(FLOODS)}")
-    token = bench.add_key("equal")
+    token = bench.add_key(EQUAL_KEY)
     flood_tokens = {
         name: bench.add_key(name, *FLOODS[name].limits) for name in bench.args.only or FLOODS
     }
@@ -92,36 +101,56 @@ def run(bench: Bench) -> None:
 def _measure(bench: Bench, backend: str, name: str, token: str, flood_token: str) -> float:
     """Prints one row, and returns the share that the equal key kept."""
     seconds = bench.args.seconds
-    flood = FLOODS[name]
-    requests = _requests(flood.body(), flood_token, flood.header)
-    keys = bench.folder / "keys.json"
-    with Cluster(bench, "a", BACKENDS[backend], keys=keys) as cluster:
-        _as_equal_key(cluster, token, LEAD_SECONDS)
-        rate_alone, wait_alone = _as_equal_key(cluster, token, seconds)
-        with ThreadPoolExecutor(1) as thread:
-            lasts = LEAD_SECONDS + 2 * seconds
-            url = cluster.gateway.url
-            flooding = thread.submit(answers_per_second, url, requests, FLOOD_CONNECTIONS, lasts)
-            time.sleep(LEAD_SECONDS)
-            rate, wait = _as_equal_key(cluster, token, seconds)
-            flooding.result()
+    with Cluster(bench, "a", BACKENDS[backend], keys=bench.folder / "keys.json") as cluster:
+        alone = _as_equal_key(cluster, token, seconds)
+        with _flooding(cluster.gateway.url, name, flood_token):
+            beside = _as_equal_key(cluster, token, seconds)
         replies = Counter(line["status"] for line in cluster.log() if line.get("key") == name)
-    kept = rate / rate_alone
+    kept = beside.rate / alone.rate
+    rates = alone.rate, beside.rate, round(100 * kept)
     statuses = ", ".join(f"{count} x {status}" for status, count in replies.most_common())
-    show(backend, name, rate_alone, rate, round(100 * kept), wait_alone, wait, statuses or None)
+    show(backend, name, *rates, alone.wait_ms, beside.wait_ms, statuses or None)
     return kept
 
 
-def _as_equal_key(cluster: Cluster, token: str, seconds: float) -> tuple[float, float]:
-    """Small requests: the rate with many in flight, and the median wait with one."""
+@contextmanager
+def _flooding(url: str, name: str, token: str) -> Iterator[None]:
+    """From a process of its own, so that it does not hold up the equal key's sender."""
+    process = multiprocessing.get_context("spawn").Process(target=_flood, args=(url, name, token))
+    process.start()
+    try:
+        time.sleep(LEAD_SECONDS)
+        yield
+    finally:
+        process.kill()
+        process.join()
+
+
+def _flood(url: str, name: str, token: str) -> None:
+    flood = FLOODS[name]
+    requests = _requests(flood.body(), token, flood.header)
+    answers_per_second(url, requests, FLOOD_CONNECTIONS, LONGEST_FLOOD_SECONDS)
+
+
+def _as_equal_key(cluster: Cluster, token: str, seconds: float) -> Served:
+    """Small requests, first one at a time and then many at once."""
     waits = []
     end = time.monotonic() + seconds / 2
     while time.monotonic() < end:
         body = encode(questions_body(1, prose(40)))
         waits.append(cluster.gateway.timed("/v1/systemone", body, token))
+
     requests = _requests(questions_body(1, f"{_NONCE} {prose(40)}"), token)
-    rate = answers_per_second(cluster.gateway.url, requests, BUSY_CONNECTIONS, seconds)
-    return rate, median(waits)
+    start = time.time() + LEAD_SECONDS
+    answers_per_second(cluster.gateway.url, requests, BUSY_CONNECTIONS, LEAD_SECONDS + seconds)
+    time.sleep(LEAD_SECONDS)  # for the requests that it left behind, and for the log
+    answered = [
+        line
+        for line in cluster.log()
+        if line.get("key") == EQUAL_KEY and line["status"] == 200
+        if start <= datetime.fromisoformat(line["time"]).timestamp() < start + seconds
+    ]
+    return Served(len(answered) / seconds, median(waits))
 
 
 def _requests(body: dict[str, Any], token: str, header: str = "") -> Iterator[bytes]:
