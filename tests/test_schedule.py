@@ -13,7 +13,7 @@ from seatgate.backend.replica import Replica
 from seatgate.config import ReplicaConfig, Settings
 from seatgate.errors import Refusal
 from seatgate.scheduling import shared_calls
-from seatgate.scheduling.count_limiter import CostlyKeys
+from seatgate.scheduling.costly_keys import CostlyKeys
 from seatgate.scheduling.jobs import Job, Siblings
 from seatgate.scheduling.outliers import time_silence
 from seatgate.scheduling.retries import RetryBudget, candidates, reason_to_give_up
@@ -392,3 +392,25 @@ def test_a_removed_call_cannot_be_found_or_linger_and_spares_its_successor():
     new = lingering(shared, state=b"7")
     shared.remove(old)
     assert shared.find("a", "old", old.call) is new
+
+
+def test_a_flood_of_refusals_is_held_back_only_while_another_key_is_active():
+    keys = CostlyKeys()
+    keys.seen("flood", 0)
+    assert {keys.refused("flood", 0) for _ in range(100)} == {0}
+    keys.seen("quiet", 0)
+    delays = [keys.refused("flood", 0) for _ in range(100)]
+    assert delays[:25] == pytest.approx([0] * 25)
+    assert (delays[49], delays[99]) == pytest.approx((0.5, 1))
+    assert keys.refused("quiet", 0) == 0
+    keys.seen("quiet", 2)
+    assert keys.refused("flood", 2) == 0
+
+
+def test_many_tiny_prompts_weigh_more_than_one_of_as_many_tokens():
+    box = Box()
+    for _ in range(50):
+        many = job("many", 1500)
+        many.call = replace(many.call, options=dict.fromkeys("abcdefghijklmnop", ()))
+        box.add(many, job("one", 1500))
+    assert Counter(box.finish()[0][0].key for _ in range(30)) == {"one": 20, "many": 10}

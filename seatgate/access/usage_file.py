@@ -105,7 +105,7 @@ class UsageFile:
         # SQLite falls back to reading where it may not write.
         uri = f"{self.path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
         try:
-            database = sqlite3.connect(uri, LOCK_SECONDS, isolation_level=None, uri=True)
+            database = sqlite3.connect(uri, timeout=LOCK_SECONDS, isolation_level=None, uri=True)
             with closing(database):  # which rolls back what was not committed
                 yield database
         except sqlite3.OperationalError as error:

@@ -37,6 +37,8 @@ def respond(services: Services, request: Request) -> Reply:
         reply.headers.update(services.quotas.headers(key))
     if record.reason or not (route and route.routine):
         _publish(services, record)
+    if key and record.reason:
+        time.sleep(services.count_limiter.refusal_delay(key.name))
     return reply
 
 

@@ -1,9 +1,7 @@
 """Permits to parse and count. Each step has one thread, so keys must take turns.
 
 Parsing holds the interpreter, and counting holds vLLM's tokenizer. Turns go by the size of the
-body. But size does not show all: some small bodies are costly to parse, and while one is parsed
-every other request in the process crawls. So while other keys are active, a key whose last body
-was costly gets one permit at a time, with a pause after each.
+body. costly_keys.py covers what size does not show.
 """
 
 import threading
@@ -14,15 +12,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from seatgate.scheduling.caller import Caller
+from seatgate.scheduling.costly_keys import CostlyKeys
 from seatgate.scheduling.fair_queue import FairQueue
 
 MAX_PERMITS = 16
 LARGE_BYTES = 512 << 10
 MAX_BYTES = 768 << 10  # one large body at a time, and ordinary ones beside it
 BASE_BYTES = 4 << 10  # what even an empty request costs
-COSTLY_SECONDS = 0.002  # of processor time; a small request takes a tenth of this
-PAUSE_FACTOR = 2  # so such a key gets at most a third of the processor
-ACTIVE_SECONDS = 1.0
 
 
 @dataclass(eq=False)
@@ -34,43 +30,6 @@ class _Permit:
     @property
     def load(self) -> int:
         return min(self.size, LARGE_BYTES)
-
-
-class CostlyKeys:
-    """Which keys must wait because of what their bodies cost. The time is an argument."""
-
-    def __init__(self) -> None:
-        self._last_seen: dict[str, float] = {}
-        self._paused_until: dict[str, float] = {}
-
-    def seen(self, key: str, now: float) -> None:
-        if key not in self._last_seen:  # a new key is the moment to forget those that are gone
-            self._last_seen = {each: self._last_seen[each] for each in self._active(now)}
-            for gone in self._paused_until.keys() - self._last_seen.keys():
-                del self._paused_until[gone]
-        self._last_seen[key] = now
-
-    def used(self, key: str, processor_seconds: float, now: float) -> float:
-        """Returns the seconds for which the key is paused."""
-        if processor_seconds < COSTLY_SECONDS:
-            if self._paused_until.get(key, now) < now:
-                del self._paused_until[key]
-            return 0.0
-        pause = PAUSE_FACTOR * processor_seconds if self._has_rivals(key, now) else 0.0
-        self._paused_until[key] = max(now, self._paused_until.get(key, now)) + pause
-        return self._paused_until[key] - now
-
-    def must_wait(self, key: str, permits: int, now: float) -> bool:
-        """`permits` is how many the key holds."""
-        if key not in self._paused_until or not self._has_rivals(key, now):
-            return False
-        return permits > 0 or now < self._paused_until[key]
-
-    def _has_rivals(self, key: str, now: float) -> bool:
-        return any(each != key for each in self._active(now))
-
-    def _active(self, now: float) -> list[str]:
-        return [key for key, seen in self._last_seen.items() if now - seen < ACTIVE_SECONDS]
 
 
 class CountLimiter:
@@ -96,9 +55,15 @@ class CountLimiter:
                 caller.wait(lambda: self._granted(permit), lambda: True)
                 caller.check_present()
                 processor_before = time.thread_time()
+            caller.check_deadline()
             yield
         finally:
             self._release(permit, time.thread_time() - processor_before)
+
+    def refusal_delay(self, key: str) -> float:
+        """Count a refusal of this key, and return how long to hold its reply back."""
+        with self._lock:
+            return self._costly.refused(key, time.monotonic())
 
     def load(self) -> tuple[int, int]:
         """Requests being counted, and requests waiting to be."""

@@ -9,6 +9,7 @@ from seatgate.admission.model import Model
 from seatgate.backend.replica import Replica
 from seatgate.errors import Refusal
 from seatgate.scheduling.caller import Caller
+from seatgate.scheduling.capacity import PROMPT_TOKENS
 from seatgate.web.client import Cancel, HeldConnection
 
 Answer = dict[str, Any]  # the shim's verified reply
@@ -58,6 +59,11 @@ class Job:
     @property
     def tokens(self) -> int:
         return self.call.size.work
+
+    @property
+    def cost(self) -> int:
+        """Its weight when keys take turns. Many tiny prompts take longer than their tokens say."""
+        return self.tokens + PROMPT_TOKENS * (len(self.call.options) - 1)
 
 
 @dataclass(eq=False)

@@ -37,8 +37,8 @@ class Load:
         self.busy = BusyClock()
         self.silent_seconds = 0.0  # with calls in flight, since the last answer
         self.late = False  # it has been silent for unusually long, though not yet stuck
-        self._tokens_by_key: Counter[str] = Counter()
-        self._finished_tokens = 0
+        self._cost_by_key: Counter[str] = Counter()
+        self._finished_cost = 0
 
     def priority(self, job: Job) -> int:
         """Its place in vLLM's own queue, where lower goes first.
@@ -47,8 +47,8 @@ class Load:
         fair share. A key with little in flight so overtakes a flood. Since the total only grows,
         every call comes first in the end.
         """
-        own = self._tokens_by_key[job.key] + job.tokens
-        return self._finished_tokens + round(own / max(job.weight, MIN_PRIORITY_WEIGHT))
+        own = self._cost_by_key[job.key] + job.cost
+        return self._finished_cost + round(own / max(job.weight, MIN_PRIORITY_WEIGHT))
 
     def gauges(self, now: float) -> dict[str, object]:
         return {
@@ -65,7 +65,7 @@ class Load:
         job = attempt.job
         self.attempts.add(attempt)
         self.tokens += job.tokens
-        self._tokens_by_key[job.key] += job.tokens
+        self._cost_by_key[job.key] += job.cost
         self.peak_calls = max(self.peak_calls, len(self.attempts))
         self.busy.count(1, now)
         self.capacity.add(job.call, job.key, now)
@@ -74,10 +74,10 @@ class Load:
         job = attempt.job
         self.attempts.remove(attempt)
         self.tokens -= job.tokens
-        self._finished_tokens += job.tokens
-        self._tokens_by_key[job.key] -= job.tokens
-        if not self._tokens_by_key[job.key]:
-            del self._tokens_by_key[job.key]
+        self._finished_cost += job.cost
+        self._cost_by_key[job.key] -= job.cost
+        if not self._cost_by_key[job.key]:
+            del self._cost_by_key[job.key]
         self.busy.count(-1, now)
         self.capacity.release(job.call, job.key, now, answered)
         if answered:

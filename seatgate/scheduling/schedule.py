@@ -94,7 +94,7 @@ class Schedule:
         return idlest
 
     def _start(self, job: Job, replica: Replica, fleet: FleetState, now: float) -> Attempt:
-        self.queue.serve(job.key, job, job.tokens / job.weight)
+        self.queue.serve(job.key, job, job.cost / job.weight)
         self.queued_tokens -= job.tokens
         load = self.load(replica)
         attempt = Attempt(
