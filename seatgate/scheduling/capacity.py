@@ -14,9 +14,9 @@ from seatgate.config import Settings
 
 WORK_SECONDS = 1.0
 SPEED_HALF_LIFE_SECONDS = 10.0
-MIN_TOKENS = 16_384  # two steps of an H100
+MIN_TOKENS = 32_768  # four steps: two under way, and the primers and questions of the next ones
 MAX_TOKENS = 262_144
-MIN_CALLS = 2  # however long they are, so that the next is there when one ends
+MIN_CALLS = 3  # however long: one being read, one next, and one on its way through the shim
 MAX_CALLS = 128
 PROMPT_TOKENS = 100  # what vLLM spends on any prompt, as the tokens that would take as long
 # A key with this little in flight may pass a full replica, so that its priority can act at once.
