@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import socket
 import time
 from contextlib import redirect_stdout
 from dataclasses import replace
@@ -34,15 +35,21 @@ def write_config(rig, **changes):
 
 
 @pytest.fixture
-def boxes(rigs):
-    """Rigs with a config file that describes them."""
+def box(rigs):
+    """A rig with a config file that describes it."""
+    # The file must name the gateway's port. Bound but not listening, this socket keeps the port
+    # from other servers, also once the gateway has stopped.
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
 
     def build(**options):
-        rig = rigs(port=free_port(), drain_seconds=0.0, **options)
+        rig = rigs(port=reserved.getsockname()[1], drain_seconds=0.0, **options)
         write_config(rig)
         return rig
 
-    return build
+    with reserved:
+        yield build
 
 
 @pytest.fixture
@@ -96,8 +103,8 @@ def statuses(rig, **variables):
     return {check: text.partition(":")[0] for check, text in problems(rig, **variables).items()}
 
 
-def test_a_sound_setup_passes_with_the_gateway_running_or_stopped(boxes, model):
-    rig = boxes(relay=True, replicas=2, **model)
+def test_a_sound_setup_passes_with_the_gateway_running_or_stopped(box, model):
+    rig = box(relay=True, replicas=2, **model)
     running = doctor(rig)
     assert running.returncode == 0
     assert "ok       gateway: it is running with these settings" in running.stdout
@@ -112,18 +119,18 @@ def test_a_sound_setup_passes_with_the_gateway_running_or_stopped(boxes, model):
     assert doctor(rig).stdout == stopped
 
 
-def test_warnings_do_not_fail(boxes):
-    rig = boxes(vllm={"max_model_len": 8192})
+def test_warnings_do_not_fail(box):
+    rig = box(vllm={"max_model_len": 8192})
     rig.gateway.stop()
     found = statuses(rig, FRONT_BIND="0.0.0.0", FRONT_RELAY_PORT=str(free_port()))
     assert found == {"exposure": "warning", "cap": "warning", "r0: relay": "warning"}
 
 
-def test_each_fault_of_a_replica_is_found(boxes):
+def test_each_fault_of_a_replica_is_found(box):
     other_prompt = default_config()
     other_prompt["prompt"]["system"] = "Another system text."
     other_floor = default_config() | {"noul_floor": 0.6}
-    rig = boxes(configs=[None, None, other_prompt, other_floor])
+    rig = box(configs=[None, None, other_prompt, other_floor])
     rig.gateway.stop()
     rig.vllms[0].stop()
     rig.shims[1].stop()
@@ -131,33 +138,33 @@ def test_each_fault_of_a_replica_is_found(boxes):
     assert statuses(rig) == dict.fromkeys(expected, "failure")
 
 
-def test_a_shim_that_refuses_every_call_is_found(boxes):
-    rig = boxes()
+def test_a_shim_that_refuses_every_call_is_found(box):
+    rig = box()
     rig.gateway.stop()
     rig.shim.script(ASK, times=None, status=422)
     assert "answered 422" in problems(rig)["r0: decision"]
 
 
-def test_an_image_that_is_billed_otherwise_than_counted_is_found(boxes):
+def test_an_image_that_is_billed_otherwise_than_counted_is_found(box):
     def overbill_images(reply):
         reply["usage"]["input_tokens"] += reply["usage"].get("images", 0)
         return reply
 
-    rig = boxes()
+    rig = box()
     rig.gateway.stop()
     rig.shim.script(ASK, times=None, edit=overbill_images)
     assert statuses(rig) == {"r0: image decision": "failure"}
 
 
-def test_a_shim_that_reads_only_text_is_sent_no_image(boxes):
+def test_a_shim_that_reads_only_text_is_sent_no_image(box):
     text_only = {name: value for name, value in default_config().items() if name != "image"}
-    result = doctor(boxes(configs=[text_only]))
+    result = doctor(box(configs=[text_only]))
     assert result.returncode == 0
     assert "image" not in result.stdout.partition("r0: vLLM")[2]
 
 
-def test_a_sound_replica_that_the_gateway_does_not_use_is_a_failure(boxes):
-    rig = boxes(replicas=2)
+def test_a_sound_replica_that_the_gateway_does_not_use_is_a_failure(box):
+    rig = box(replicas=2)
     health = rig.health()
     health["replicas"][1] |= {"healthy": False, "trouble": "it is starting", "revision": None}
     rig.gateway.stop()
@@ -168,8 +175,8 @@ def test_a_sound_replica_that_the_gateway_does_not_use_is_a_failure(boxes):
         }
 
 
-def test_each_fault_of_the_files_is_found(boxes):
-    rig = boxes()
+def test_each_fault_of_the_files_is_found(box):
+    rig = box()
     rig.gateway.stop()
     assert statuses(rig, FRONT_CAP="lots") == {"settings": "failure"}
     (rig.folder / "keys.json").write_text("{")
@@ -179,9 +186,9 @@ def test_each_fault_of_the_files_is_found(boxes):
     assert found == failures | {"gateway": "warning"}
 
 
-def test_the_usage_file_is_checked_and_left_alone(boxes, tmp_path):
+def test_the_usage_file_is_checked_and_left_alone(box, tmp_path):
     usage = tmp_path / "usage.db"
-    rig = boxes(usage=usage)
+    rig = box(usage=usage)
     rig.post(ASK, questions())
     rig.gateway.stop()
     assert f"ok       usage: {usage} is whole, and covers 1 day(s)" in doctor(rig).stdout
@@ -193,8 +200,8 @@ def test_the_usage_file_is_checked_and_left_alone(boxes, tmp_path):
     assert not usage.exists()
 
 
-def test_a_gateway_that_differs_from_its_file_is_reported(boxes):
-    rig = boxes()
+def test_a_gateway_that_differs_from_its_file_is_reported(box):
+    rig = box()
     assert "other settings" in problems(rig, FRONT_MAX_DECISIONS="8")["gateway"]
     write_config(rig, replicas=(*rig.replicas, rig.start_replica()))
     assert problems(rig) == {
@@ -205,8 +212,8 @@ def test_a_gateway_that_differs_from_its_file_is_reported(boxes):
     assert problems(rig) == {}
 
 
-def test_halfway_through_an_upgrade_nothing_fails(boxes, model):
-    rig = boxes(replicas=2, **model)
+def test_halfway_through_an_upgrade_nothing_fails(box, model):
+    rig = box(replicas=2, **model)
     old_revision = rig.health()["model"]["revision"]
     upgraded = default_config()
     upgraded["prompt"]["system"] = "Another system text."
@@ -218,15 +225,15 @@ def test_halfway_through_an_upgrade_nothing_fails(boxes, model):
     assert found["r1: revision"].startswith(f"warning: it serves revision {old_revision}")
 
 
-def test_weights_that_changed_after_vllm_started_are_reported(boxes, model):
-    rig = boxes(**model)
+def test_weights_that_changed_after_vllm_started_are_reported(box, model):
+    rig = box(**model)
     rig.gateway.stop()
     retrain(model)
     assert statuses(rig) == {"r0: revision": "warning"}
 
 
-def test_files_that_changed_under_a_pinned_revision_are_reported(boxes, model):
-    rig = boxes(model_revision="v1", **model)
+def test_files_that_changed_under_a_pinned_revision_are_reported(box, model):
+    rig = box(model_revision="v1", **model)
     assert problems(rig) == {}
     retrain(model)
     eventually(lambda: rig.health()["warnings"])
@@ -238,8 +245,8 @@ def test_files_that_changed_under_a_pinned_revision_are_reported(boxes, model):
     assert "revision" not in problems(rig)
 
 
-def test_a_tokenizer_that_keeps_marks_with_their_letters_is_found(boxes, model, monkeypatch):
-    rig = boxes(**model)
+def test_a_tokenizer_that_keeps_marks_with_their_letters_is_found(box, model, monkeypatch):
+    rig = box(**model)
     rig.gateway.stop()
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text: encode(text.replace("का", "क")))
@@ -250,8 +257,8 @@ def test_a_tokenizer_that_keeps_marks_with_their_letters_is_found(boxes, model, 
 
 
 @pytest.mark.parametrize(("overtakes", "status"), [(True, "ok"), (False, "warning")])
-def test_the_result_of_the_priority_experiment_is_reported(boxes, monkeypatch, overtakes, status):
+def test_the_result_of_the_priority_experiment_is_reported(box, monkeypatch, overtakes, status):
     """The experiment itself is a race, and has its own tests."""
-    rig = boxes(relay=True, vllm={"hybrid": True})
+    rig = box(relay=True, vllm={"hybrid": True})
     monkeypatch.setattr("seatgate.cli.doctor.vllm.honours_priority", lambda *_: overtakes)
     assert f"{status:8} r0: priority: " in doctor(rig).stdout
