@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import requests
@@ -27,11 +28,15 @@ STUB_FILES = {
 TOKEN = "token-of-default"
 ASK = "/v1/systemone"
 PATIENCE = 20  # seconds; only ever reached by a test that is failing
+_PORTS = iter(range(20_000 + os.getpid() % 50 * 200, 32_000))  # apart, for runs side by side
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """It lies below the ports that the kernel hands out, so nothing takes it meanwhile."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def eventually(condition):

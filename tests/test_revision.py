@@ -98,6 +98,14 @@ def test_weights_that_changed_after_vllm_started_are_not_taken_for_the_running_o
     assert revision(rig) != revision(rigs(serve_config=config))
 
 
+def test_weights_that_cannot_be_read_stop_no_service_and_share_no_revision(rigs, config):
+    config.with_name("model.safetensors").write_bytes(b"half copied")
+    assert revision(rigs(serve_config=config)) != revision(rigs(serve_config=config))
+    pinned = rigs(replicas=2, serve_config=config, model_revision="v1")
+    assert revisions(pinned) == ["v1", "v1"]
+    assert "not a whole" in pinned.logged(1, "weights_unknown")[0]["message"]
+
+
 def test_a_shim_that_runs_another_prompt_than_the_files_is_not_used(rigs):
     rig = rigs(configs=[REWORDED])
     assert "billed" in rig.health()["error"]

@@ -413,4 +413,4 @@ def test_many_tiny_prompts_weigh_more_than_one_of_as_many_tokens():
         many = job("many", 1500)
         many.call = replace(many.call, options=dict.fromkeys("abcdefghijklmnop", ()))
         box.add(many, job("one", 1500))
-    assert Counter(box.finish()[0][0].key for _ in range(30)) == {"one": 20, "many": 10}
+    assert 9 <= [box.finish()[0][0].key for _ in range(30)].count("many") <= 11

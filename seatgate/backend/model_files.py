@@ -1,11 +1,13 @@
 """The model's files as they are on disk now."""
 
 import threading
+import time
 from contextlib import suppress
 
 from seatgate.admission.renderer import Renderer
 from seatgate.backend.weights import changed_at, weights_fingerprint
 from seatgate.config import Settings
+from seatgate.errors import SetupError
 
 
 class ModelFiles:
@@ -32,9 +34,18 @@ class ModelFiles:
                 self._weights = changed, weights_fingerprint(self._folder)
             return self._weights[1]
 
-    def changed_since(self, moment: float) -> bool:
-        """Whether the weights were changed after that Unix time."""
-        return changed_at(self._folder) > moment
+    def weights_loaded_at(self, started: float | None) -> str | None:
+        """The fingerprint of what a vLLM loaded that started at this Unix time."""
+        weights = self.weights()
+        if started is not None and changed_at(self._folder) > started:
+            raise SetupError("the weights on disk changed after vLLM started", "restart vLLM")
+        return weights
+
+    def unknown_weights(self, started: float | None) -> str:
+        """What stands for weights that cannot be fingerprinted."""
+        if self._settings.model_revision:  # the operator vouches for them
+            return "unknown"
+        return f"unknown, loaded at {started or time.time():.2f}"  # a revision of their own
 
     def _marks(self) -> list[object]:
         marks: list[object] = []

@@ -159,18 +159,18 @@ class Monitor:
             if started is not None and self.identity:
                 self._take_out("vLLM has restarted")
             self._identified = False
-            self._weights = self._files.weights()
-            if started is not None and self._files.changed_since(started):
-                # It may have loaded other weights than these, so it gets a revision of its own.
-                self._weights = f"unknown, loaded at {started:.0f}"
-                message = (
-                    "the weights on disk changed after vLLM started, so this replica has a "
-                    "revision of its own; restart its vLLM"
-                )
-                fields = {"replica": self._replica.name, "message": message}
-                self._notify("warning", "weights_unknown", fields)
+            self._weights = self._loaded_weights(started)
         self._replica.engine = engine
         self._vllm_known = True
+
+    def _loaded_weights(self, started: float | None) -> str | None:
+        try:
+            return self._files.weights_loaded_at(started)
+        except SetupError as error:
+            self._notify(
+                "warning", "weights_unknown", {"replica": self._replica.name, "message": str(error)}
+            )
+            return self._files.unknown_weights(started)
 
     def _identify(self, renderer: Renderer, report: ProbeResult) -> Identity:
         """A new process must answer test calls before it serves."""
