@@ -5,6 +5,7 @@ The stub's engine is paused and stepped by hand, so nothing here depends on spee
 
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -283,3 +284,17 @@ def test_the_experiment_tells_vllms_policy(policy):
 
         eventually(step_if_asked)
         assert result.result() is (policy == "priority")
+
+
+def test_a_primer_that_gets_no_thread_fails_no_request(engines, monkeypatch):
+    rig = engines()
+    start = threading.Thread.start
+
+    def start_unless_primer(thread):
+        if thread.name == "primer":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_unless_primer)
+    assert rig.post(ASK, long_questions(words("Record", 2000))).ok
+    assert figures(rig)["primers_failed"] == 1

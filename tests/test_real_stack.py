@@ -177,9 +177,7 @@ def test_counts_and_ids_of_awkward_text_equal_those_of_whole_prompts(files):
         }
         id_lists = [whole[renderer.prompt(state, each)] for each in body["questions"].values()]
         assert count.sizes[0][:2] == awkward.plain_count(id_lists), body
-        assert {
-            text: [*count.prompts.head_ids, *count.prompts.tail_ids(text)] for text in whole
-        } == whole
+        assert dict(map(count.prompts.whole, count.prompts.tails)) == whole
         if ids := state_ids(count.prompts, tokenize, joiner_id):
             assert ids == tokenize(state), state
             spliced += 1

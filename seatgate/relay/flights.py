@@ -69,26 +69,26 @@ class Flights:
         finally:
             with self._lock:
                 self._flights.remove(flight)
-                if flight.given_up and flight.sent:
-                    self._stop_locked(flight)
+                if flight.given_up:
+                    self._stop_orphans_locked()
+                    self._expect_unwanted_locked(flight)
 
     def match(self, path: str, prompt: str) -> tuple[list[Flight], bytes | None]:
         """The flights that hold this very prompt, and its ids with commas between them."""
-        owners = []
         with self._lock:
-            for flight in self._flights:
-                prompts = flight.call.prompts
-                if prompts is None or not prompt.startswith(prompts.head):
-                    continue
-                tail = prompt[len(prompts.head) :]
-                if tail in flight.call.tails:
-                    flight.asked.append((path, tail))
-                    owners.append(flight)
-                    found = prompts, tail
-        if not owners:
-            return [], None
-        prompts, tail = found
-        return owners, prompts.head_json + comma_separated(prompts.tails[tail])
+            flights = self._flights.copy()
+        owners = []
+        ids = None
+        for flight in flights:
+            prompts = flight.call.prompts
+            if prompts is None or not prompt.startswith(prompts.head):
+                continue
+            tail = prompt[len(prompts.head) :]
+            if tail in flight.call.tails:
+                flight.asked.append((path, tail))
+                owners.append(flight)
+                ids = ids or prompts.head_json + comma_separated(prompts.tails[tail])
+        return owners, ids
 
     def with_images(self) -> list[Flight]:
         """These are asked as chats, whose prompts we do not hold. Any chat may be any one's."""
@@ -129,14 +129,17 @@ class Flights:
                     forwarded.cancel.cancel()
             self._expire_locked()
 
-    def _stop_locked(self, flight: Flight) -> None:
+    def _stop_orphans_locked(self) -> None:
         for forwarded in self._forwarded:
             if forwarded.orphaned:
                 forwarded.cancel.cancel()
+
+    def _expect_unwanted_locked(self, flight: Flight) -> None:
         prompts = flight.call.prompts
-        if prompts is None:
+        if prompts is None or not flight.sent:
             return
         tails = flight.call.tails
+        # With several questions, a shim may also have each prompt tokenized for its count.
         paths = (COMPLETIONS, TOKENIZE) if len(tails) > 1 else (COMPLETIONS,)
         expected = Counter((path, tail) for path in paths for tail in tails)
         until = time.monotonic() + UNWANTED_SECONDS

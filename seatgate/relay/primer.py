@@ -107,7 +107,7 @@ class Primer:
         try:
             self._threads.run(partial(self._send, primers, priority, cancel, done))
         except RuntimeError:  # the system is out of threads
-            self.failed += len(primers)
+            self._count_failed(primers)
             return
         done.wait(min(HEAD_START_SHARE * self._usual_seconds, MAX_HEAD_START_SECONDS))
 
@@ -116,19 +116,23 @@ class Primer:
     ) -> None:
         replica = self._replica
         started = time.monotonic()
-        self.sent += len(primers)
+        with self._lock:
+            self.sent += len(primers)
         try:
             read_prompts(replica.vllm, replica.model, primers, priority, self._seconds, cancel)
         except Cancelled:
             pass
         except TransportError:
-            self.failed += len(primers)
+            self._count_failed(primers)
         else:
-            self._usual_seconds += NEWEST_WEIGHT * (
-                time.monotonic() - started - self._usual_seconds
-            )
+            seconds = time.monotonic() - started
+            self._usual_seconds += NEWEST_WEIGHT * (seconds - self._usual_seconds)
         finally:
             done.set()
+
+    def _count_failed(self, primers: list[list[int]]) -> None:
+        with self._lock:
+            self.failed += len(primers)
 
 
 def _identity(prompts: Prompts, fork: Fork) -> int:
