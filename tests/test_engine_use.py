@@ -190,18 +190,17 @@ def test_a_quiet_call_overtakes_a_flood_inside_vllm(engines):
 def test_a_quiet_call_does_not_wait_behind_a_flood_for_the_shims_threads(engines):
     rig = engines()
     rig.vllm.engine.pause()
-    flood = [rig.post_later(ASK, questions(16, f"Record {index}.")) for index in range(12)]
-    rig.wait_running(12)
+    flood = [rig.post_later(ASK, questions(16, f"Record {index}.")) for index in range(16)]
+    rig.wait_running(16)
     wait_in_engine(rig, QUESTION_THREADS)
+    eventually(lambda: len(rig.asked()) == 5)  # four that have threads, and one that is next
     quiet = rig.post_later(ASK, questions(2, "Quiet."), key="quiet")
-    rig.wait_running(13)
-    in_shim = len(eventually(lambda: len(rig.asked()) >= 5 and rig.asked()))
-    rig.vllm.engine.step()
-    eventually(lambda: "Quiet." in rig.asked())
-    assert in_shim == 5  # four that have threads, and one that is next
-    assert len(rig.asked()) < 13
+    rig.wait_running(17)
+    rig.vllm.engine.step()  # frees every thread once
+    eventually(lambda: len(rig.asked()) >= 9)
     rig.vllm.engine.resume()
     assert all(future.result().ok for future in [quiet, *flood])
+    assert rig.asked().index("Quiet.") < 13
 
 
 @pytest.mark.parametrize(
