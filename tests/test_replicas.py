@@ -175,6 +175,11 @@ def test_a_poisonous_request_ejects_nobody_and_soon_loses_its_retries(rigs):
     assert rig.healthy() == [True, True]
     assert rig.post(ASK, questions(), key="other").ok
 
+    rig.shim.clear_faults()
+    rig.shim.script(ASK, times=None, status=422)
+    # Even without retries, its failures still bring a sick replica to light.
+    eventually(lambda: rig.post(ASK, questions()).ok and rig.healthy() == [False, True])
+
 
 def test_a_call_has_at_most_three_attempts(rigs):
     rig = rigs(replicas=4)

@@ -157,6 +157,26 @@ def test_a_request_whose_revision_stops_midway_starts_over_on_the_other(rigs, co
     assert len(rig.asked()) == 2 + 3
 
 
+def test_counts_leave_a_hung_tokenizer_for_another_revision(rigs, config, monkeypatch):
+    rig = rigs(replicas=2, serve_config=config)
+    config.write_text(json.dumps(REWORDED))
+    restart(rig, "shim", 0, config=REWORDED)
+    sound = revisions(rig)[1]
+    monkeypatch.setattr(monitor, "QUICK_COUNT_SECONDS", 1.0)
+    rig.hold(rig.vllm, "/tokenize")
+    assert {revision(rig, str(index)) for index in range(24)} == {sound}
+    eventually(lambda: rig.healthy() == [False, True])
+
+
+def test_an_upgrade_may_change_the_models_name(rigs, config):
+    rig = rigs(serve_config=config)
+    renamed = default_config() | {"model": "seatgate/next"}
+    config.write_text(json.dumps(renamed))
+    rig.vllm.model = "seatgate/next"
+    restart(rig, "shim", config=renamed)
+    assert rig.post("/decide", {"state": "x", **decision()}).json()["model"]["name"] == "next"
+
+
 def test_a_pinned_revision_wins_and_changed_files_are_reported(rigs, config):
     rig = rigs(replicas=2, serve_config=config, model_revision="v1")
     config.write_text(json.dumps(HOTTER))

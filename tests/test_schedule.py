@@ -15,7 +15,7 @@ from seatgate.errors import Refusal
 from seatgate.scheduling import shared_calls
 from seatgate.scheduling.costly_keys import CostlyKeys
 from seatgate.scheduling.jobs import Job, Siblings
-from seatgate.scheduling.outliers import time_silence
+from seatgate.scheduling.outliers import time_answer, time_silence
 from seatgate.scheduling.retries import RetryBudget, candidates, reason_to_give_up
 from seatgate.scheduling.schedule import Schedule
 from seatgate.scheduling.shared_calls import GRACE_SECONDS, KEEP_SECONDS, SharedCalls
@@ -296,7 +296,9 @@ def test_a_key_whose_retries_fail_loses_them_until_its_calls_succeed():
         assert budget.allows("poison")
         budget.retry_failed("poison")
     assert (budget.allows("poison"), budget.allows("other")) == (False, True)
-    budget.answered("poison")
+    for _ in range(10):
+        assert not budget.allows("poison")
+        budget.answered("poison")
     assert budget.allows("poison")
     budget.retry_failed("poison")
     assert not budget.allows("poison")
@@ -314,9 +316,13 @@ def test_a_call_lingers_for_the_grace_and_its_result_for_longer():
     shared = SharedCalls()
     left, returned, finished = (lingering(shared) for _ in range(3))
     shared.joined(returned)
-    finished.result = {}
+    finished.result = Refusal("answer_withheld", "wrong bill")
     shared.finished(finished, 1)
     shared.joined(finished)
+    rejoined = lingering(shared)
+    rejoined.result = {}
+    shared.finished(rejoined, 1)
+    shared.joined(rejoined)
     assert shared.take_expired(GRACE_SECONDS - 0.1) == []
     assert shared.take_expired(GRACE_SECONDS) == [left]
     assert shared.take_expired(1 + KEEP_SECONDS) == [finished]
@@ -414,3 +420,28 @@ def test_many_tiny_prompts_weigh_more_than_one_of_as_many_tokens():
         many.call = replace(many.call, options=dict.fromkeys("abcdefghijklmnop", ()))
         box.add(many, job("one", 1500))
     assert 9 <= [box.finish()[0][0].key for _ in range(30)].count("many") <= 11
+
+
+def test_a_long_state_that_was_cached_teaches_nothing_about_a_replicas_pace():
+    box = Box()
+    (replica,) = box.fleet.replicas
+    for seconds in 2.0, 0.1, 0.1:
+        box.add(job(tokens=20_000, state=b"7"))
+        time_answer(box.running[0], box.schedule.load(replica), box.fleet, seconds)
+        box.finish()
+    assert replica.pace.usual_seconds(20_000) == 2.0
+
+
+def test_a_long_queue_is_not_searched_for_a_replica_that_is_avoided(monkeypatch):
+    box = Box("AB")
+    box.fleet = replace(box.fleet, suspects=frozenset(box.fleet.replicas[:1]))
+    box.add(*[job() for _ in range(1000)])
+    looked_at = []
+
+    def counted(each, fleet):
+        looked_at.append(each)
+        return candidates(each, fleet)
+
+    monkeypatch.setattr("seatgate.scheduling.schedule.candidates", counted)
+    assert places(box.finish()) == "B"
+    assert len(looked_at) == 2

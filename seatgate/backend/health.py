@@ -40,6 +40,7 @@ class Health:
     test_at: float | None = None  # when a test call is due
     returns: int = 0  # how often it has entered service
     last_answer: float = float("-inf")
+    last_cleared: float = float("-inf")  # by a test call
     failed_calls: int = 0
     _misses: int = 0
     _faults: deque[bool] = field(default_factory=lambda: deque(maxlen=RECENT_CALLS))
@@ -120,6 +121,7 @@ class Health:
         if self.ejected:
             self.returns += 1
             self._ejection_ended = now
+        self.last_cleared = now
         self.ejected = None
         self.test_at = None
 

@@ -37,9 +37,13 @@ class ModelFiles:
     def weights_loaded_at(self, started: float | None) -> str | None:
         """The fingerprint of what a vLLM loaded that started at this Unix time."""
         weights = self.weights()
-        if started is not None and changed_at(self._folder) > started:
+        if started is not None and self.changed_since(started):
             raise SetupError("the weights on disk changed after vLLM started", "restart vLLM")
         return weights
+
+    def changed_since(self, moment: float) -> bool:
+        """Whether the weights were changed after that Unix time."""
+        return changed_at(self._folder) > moment
 
     def unknown_weights(self, started: float | None) -> str:
         """What stands for weights that cannot be fingerprinted."""

@@ -113,6 +113,7 @@ class Monitor:
         self.shim_connection.keep_alive()
         if self._renderer is None:
             self._renderer = self._files.renderer()
+            self._replica.model = self._renderer.served_model
             self._file_problem = None
 
     def _follow_vllm(self) -> None:

@@ -39,11 +39,13 @@ class Tokenizers:
         while True:
             fleet = self._registry.state
             serving = fleet.serving(model)
+            # A suspect is not counted on, so when all are slow, the last one tried gets time.
+            other_models = bool(fleet.models.keys() - serving - fleet.suspects)
             untried = [replica for replica in serving if replica not in tried]
             if not untried:
-                raise _refusal(error) if serving else no_replica()
+                raise _refusal(error, len(fleet.models) > len(serving)) if serving else no_replica()
             allowed = self._seconds
-            if len(untried) > 1:
+            if len(untried) > 1 or other_models:
                 allowed = min(allowed, _usual_limit(prompt))
             callers_time = max(MIN_TOKENIZE_SECONDS, deadline - time.monotonic())
             replica = self._take_idlest(fleet.preferred(untried))
@@ -85,9 +87,10 @@ def _usual_limit(prompt: str | dict[str, Any]) -> float:
     return CHAT_SECONDS
 
 
-def _refusal(error: TransportError | None) -> Refusal:
+def _refusal(error: TransportError | None, other_models: bool) -> Refusal:
     if isinstance(error, TimedOut):
-        return Refusal("tokenizer_timeout", "vLLM did not count the tokens in time", "retry later")
+        kind = ModelGone if other_models else Refusal
+        return kind("tokenizer_timeout", "vLLM did not count the tokens in time", "retry later")
     cause = f"admission: vLLM {error}, and nothing passes uncounted"
     # The request starts over, which shows whether this was the start of an outage.
     return ModelGone("tokenizer_error", cause, "retry, or see /health")

@@ -133,9 +133,9 @@ class Dispatcher:
 
     def _unanswered(self, attempt: Attempt, outcome: Refusal | NoReply) -> None:
         failed = isinstance(outcome, Refusal)
-        # A key whose calls fail everywhere must not cast doubt on every replica in turn.
-        if failed and self._jobs.retry_budget.allows(attempt.job.key):
-            self._outliers.failed(attempt.replica)
+        if failed:
+            key_trusted = self._jobs.retry_budget.allows(attempt.job.key)
+            self._outliers.failed(attempt.replica, key_trusted=key_trusted)
         with self._lock:
             if failed:
                 attempt.replica.health.failed_calls += 1

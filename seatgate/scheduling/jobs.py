@@ -77,6 +77,7 @@ class Attempt:
     priority: int
     started: float
     load: int  # the tokens in flight on the replica beside it, with its own
+    cached: bool  # the replica has read its long state before
     cancel: Cancel = field(default_factory=Cancel)
     lost: bool = False  # it is to be cancelled, because the replica does not answer
 

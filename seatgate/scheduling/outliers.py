@@ -12,6 +12,7 @@ from seatgate.backend.replica import Replica
 from seatgate.scheduling.jobs import Attempt, Job
 from seatgate.scheduling.load import Load
 
+DOUBT_INTERVAL_SECONDS = 1.0
 LOST_FACTOR = 3  # one call that takes this many times the patience, while others end, is lost
 
 
@@ -20,7 +21,8 @@ def time_answer(attempt: Attempt, load: Load, fleet: FleetState, now: float) -> 
     pace = attempt.replica.pace
     peers = [peer.pace for peer in fleet.peers(attempt.replica)]
     tokens = max(attempt.load, load.tokens)  # calls that came just after it delayed it too
-    pace.learn(tokens, now - attempt.started)
+    if not attempt.cached:  # or a new state would look slow beside it
+        pace.learn(tokens, now - attempt.started)
     return pace.falls_behind(peers, tokens, attempt.started, now)
 
 
@@ -59,9 +61,12 @@ class Outliers:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
 
-    def failed(self, replica: Replica) -> None:
-        with self._registry.changing(replica) as health:
-            health.doubt(time.monotonic())
+    def failed(self, replica: Replica, *, key_trusted: bool) -> None:
+        """A key whose calls fail everywhere must not keep every replica under suspicion."""
+        now = time.monotonic()
+        if key_trusted or now - replica.health.last_cleared > DOUBT_INTERVAL_SECONDS:
+            with self._registry.changing(replica) as health:
+                health.doubt(now)
 
     def answered_elsewhere(self, job: Job) -> None:
         for replica, returns in job.failed_on.items():

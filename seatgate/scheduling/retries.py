@@ -12,26 +12,27 @@ from seatgate.scheduling.jobs import Job
 
 MAX_ATTEMPTS = 3
 FAILED_RETRIES_ALLOWED = 10
-FORGIVEN_PER_ANSWER = 0.1
+ANSWERS_PER_RETRY = 10
+_MOST_OWED = FAILED_RETRIES_ALLOWED * ANSWERS_PER_RETRY
 # A replica that dies fails its calls like this. Such a call is worth a wait for its return.
 _SIGNS_OF_AN_OUTAGE = ("upstream_error", "upstream_unavailable")
 
 
 class RetryBudget:
     def __init__(self) -> None:
-        self._failed_retries: dict[str, float] = {}  # by key
+        self._answers_owed: dict[str, int] = {}  # by key
 
     def allows(self, key: str) -> bool:
-        return self._failed_retries.get(key, 0.0) < FAILED_RETRIES_ALLOWED
+        return self._answers_owed.get(key, 0) + ANSWERS_PER_RETRY <= _MOST_OWED
 
     def retry_failed(self, key: str) -> None:
-        failed = self._failed_retries.get(key, 0.0) + 1
-        self._failed_retries[key] = min(failed, FAILED_RETRIES_ALLOWED)
+        owed = self._answers_owed.get(key, 0) + ANSWERS_PER_RETRY
+        self._answers_owed[key] = min(owed, _MOST_OWED)
 
     def answered(self, key: str) -> None:
-        failed = self._failed_retries.pop(key, 0.0) - FORGIVEN_PER_ANSWER
-        if failed > 0:
-            self._failed_retries[key] = failed
+        owed = self._answers_owed.pop(key, 0) - 1
+        if owed > 0:
+            self._answers_owed[key] = owed
 
 
 def candidates(job: Job, fleet: FleetState) -> list[Replica]:

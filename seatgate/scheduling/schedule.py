@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 
+from seatgate.admission.model import Model
 from seatgate.backend.fleet import FleetState
 from seatgate.backend.replica import Replica
 from seatgate.config import Settings
@@ -13,6 +14,7 @@ from seatgate.scheduling.load import BusyClock, Load
 from seatgate.scheduling.retries import candidates
 
 REMEMBERED_STATES = 4096
+CACHE_MATTERS_TOKENS = 1000  # a shorter call takes about as long whether or not it is cached
 WORTH_OF_A_WARM_CACHE = 0.25  # how much fuller a replica may be, if it has read the state before
 
 
@@ -62,18 +64,26 @@ class Schedule:
         attempt.job.attempt = None
 
     def _next(self, fleet: FleetState) -> tuple[Job, Replica] | None:
-        open_replicas = set(fleet.models)
-        for job in self.queue:
-            if not open_replicas:
-                break
-            if not job.submissions:  # it only keeps its place for a retry
-                continue
-            wanted = [each for each in self._punctual(job, fleet) if each in open_replicas]
-            fitting = [each for each in wanted if self.load(each).capacity.fits(job.call, job.key)]
-            if fitting:
-                return job, self._choose(job, fitting)
-            # Nobody overtakes it on a replica that it waits for, or small calls would starve it.
-            open_replicas.difference_update(wanted)
+        # Nobody overtakes a job on a replica that it waits for, or small calls would starve it.
+        taken: set[Replica] = set()
+        full_models: set[Model] = set()
+        for line in self.queue.lines():
+            for job in line:
+                if not job.submissions:  # it only keeps its place for a retry
+                    continue
+                if not job.failed_on and job.model in full_models:
+                    if full_models.issuperset(fleet.models.values()):
+                        break  # the retries, which may go elsewhere, are at the line's front
+                    continue
+                wanted = [each for each in self._punctual(job, fleet) if each not in taken]
+                fitting = [
+                    each for each in wanted if self.load(each).capacity.fits(job.call, job.key)
+                ]
+                if fitting:
+                    return job, self._choose(job, fitting)
+                taken.update(wanted)
+                if not job.failed_on:
+                    full_models.add(job.model)
         return None
 
     def _punctual(self, job: Job, fleet: FleetState) -> list[Replica]:
@@ -97,6 +107,7 @@ class Schedule:
         self.queue.serve(job.key, job, job.cost / job.weight)
         self.queued_tokens -= job.tokens
         load = self.load(replica)
+        state = hash(job.call.state_json)
         attempt = Attempt(
             job,
             replica,
@@ -105,6 +116,7 @@ class Schedule:
             load.priority(job),
             started=now,
             load=load.tokens + job.tokens,
+            cached=job.tokens > CACHE_MATTERS_TOKENS and self._last_reader.get(state) is replica,
         )
         load.add(attempt, now)
         self.busy.count(1, now)
@@ -114,8 +126,7 @@ class Schedule:
         job.siblings.replica = replica
         if job.started is None:
             job.started = now
-        if len(fleet.replicas) > 1:
-            self._remember_reader(hash(job.call.state_json), replica)
+        self._remember_reader(state, replica)
         return attempt
 
     def _remember_reader(self, state: int, replica: Replica) -> None:

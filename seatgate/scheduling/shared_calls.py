@@ -9,6 +9,7 @@ from collections.abc import Hashable
 
 from seatgate.admission.call import Call
 from seatgate.admission.model import Model
+from seatgate.errors import Refusal
 from seatgate.scheduling.jobs import Job
 
 GRACE_SECONDS = 3.0  # for an unfinished job; the official SDK is back within about a second
@@ -35,8 +36,8 @@ class SharedCalls:
         self._stop_lingering(job)
 
     def joined(self, job: Job) -> None:
-        """A result keeps its expiry, or steady retries would keep it for ever."""
-        if job.result is None:
+        """A refusal keeps its expiry, or steady retries would keep it for ever."""
+        if not isinstance(job.result, Refusal):
             self._stop_lingering(job)
 
     def linger(self, job: Job, now: float) -> None:
