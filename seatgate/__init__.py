@@ -2,7 +2,7 @@
 
 import sys
 
-__version__ = "1.0.0"
+__version__ = "2.0.0"
 
 # Here, and in syntax that any Python can parse, so that every way of starting gets the one line.
 if sys.version_info < (3, 11):  # noqa: UP036
