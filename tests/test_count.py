@@ -69,7 +69,8 @@ def test_one_call_gives_the_counts_and_ids_of_every_prompt_tokenized_whole():
         assert len(sent) == 1
         for question in body["questions"].values():
             prompt = RENDERER.prompt(state, question)
-            assert [*result.prompts.head_ids, *result.prompts.tail_ids(prompt)] == encode(prompt)
+            tail = prompt.removeprefix(result.prompts.head)
+            assert result.prompts.whole(tail) == (prompt, encode(prompt))
 
 
 def test_the_bare_states_ids_are_spliced_exactly_or_not_at_all():

@@ -95,3 +95,9 @@ def test_a_shared_call_is_paid_for_once_by_a_caller_that_stayed(rigs):
     tokens = leaver["total_tokens"]
     charges = [line["charged_tokens"] for line in rig.logged(4) if line["total_tokens"] == tokens]
     assert sorted(charges) == [math.ceil(tokens / 10)] * 2 + [tokens]
+
+
+def test_a_request_over_the_budget_leaves_it_for_a_smaller_one(rigs, tmp_path):
+    rig = rigs(keys={"a": {"tokens_per_day": 200}}, usage=tmp_path / "usage.db")
+    assert reason(rig.post(ASK, questions(1, LONG), key="a")) == "budget_exhausted"
+    assert rig.post(ASK, questions(), key="a").ok

@@ -209,3 +209,33 @@ def test_mutated_requests_never_get_a_5xx(rig):
         response = rig.post(rng.choice([path, "/v1/count"]), data=json.dumps(mutate(body)))
         outcomes.add(response.status_code)
     assert outcomes == {200, 422}
+
+
+PICTURE = "data:image/png;base64,AAAA"
+PDF = {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0="}
+
+
+@pytest.mark.parametrize(
+    ("path", "extra", "place"),
+    [
+        ("/decide", {"context": "It is a bank."}, "context"),
+        ("/decide", {"questions": {"q": {}}}, "questions"),
+        (ASK, {"Instructions": "Be strict."}, "Instructions"),
+        (ASK, {"question": "Is it?"}, "question"),
+        (ASK, {"Images": [PICTURE]}, "Images"),
+        (ASK, {"screenshot": PICTURE}, "screenshot"),
+        (ASK, {"state": [{"type": "document", "source": PDF}]}, "state.0.source"),
+        (ASK, {"state": [{"type": "input_file", "file_data": "JVBERi0="}]}, "state.0"),
+        (ASK, {"state": [{"type": "file", "file": {"file_data": "JVBERi0="}}]}, "state.0"),
+    ],
+)
+def test_what_the_model_would_skip_or_misread_is_named(rig, path, extra, place):
+    body = questions() if path == ASK else {"state": "x", **decision()}
+    response = rig.post(path, body | extra)
+    assert response.status_code == 422
+    assert response.json()["error"].startswith(f"{place}: ")
+
+
+def test_an_integer_that_python_cannot_read_is_not_called_bad_json(rig):
+    response = rig.request("POST", ASK, data='{"state": %s}' % ("9" * 5000))
+    assert "digits" in response.json()["error"]

@@ -86,12 +86,6 @@ class Prompts:
         start, end = self.state_span
         return len(text) == end - start and self.head.startswith(text, start)
 
-    def tail_ids(self, prompt: str) -> Sequence[int] | None:
-        """None unless `prompt` is one of ours, character for character."""
-        if not prompt.startswith(self.head):
-            return None
-        return self.tails.get(prompt[len(self.head) :])
-
     def whole(self, tail: str) -> tuple[str, list[int]]:
         """The text and the ids of the prompt that ends in `tail`."""
         return self.head + tail, [*self.head_ids, *self.tails[tail]]

@@ -17,6 +17,8 @@ BYTES_PER_TOKEN = 4  # to price a body that was refused before it was counted
 MAX_ESTIMATED_TOKENS = 1_000_000  # images are large, but not in tokens
 # The gateway could not serve these, whatever the request was.
 _FREE = ("no_replica", "shutting_down", "seat_full", "internal_error")
+# A charge would make these refusals untrue: they say what is left, and when the rest returns.
+_OVER_A_LIMIT = ("token_quota", "budget_exhausted")
 
 
 class QuotaCharge:
@@ -40,7 +42,7 @@ class QuotaCharge:
             self._quotas.refund_request(self._key)
         elif self.sent_tokens:
             self._charge(self.sent_tokens, held=True)
-        elif reason != "token_quota":  # a charge would make its Retry-After untrue
+        elif reason not in _OVER_A_LIMIT:
             self._charge(self._counting_cost(self.body_bytes), held=False)
 
     def hold(self, tokens: int) -> None:

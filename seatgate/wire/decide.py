@@ -4,11 +4,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from seatgate.errors import Place, Refusal
-from seatgate.wire.images import IMAGE_FIELDS, ImageFinder
+from seatgate.wire.images import ImageFinder
 from seatgate.wire.json_text import Json
 from seatgate.wire.request import (
     QUESTIONS_PER_CALL,
-    UNREAD_FIELDS,
     ParsedRequest,
     read_state,
     refuse_unread,
@@ -17,7 +16,8 @@ from seatgate.wire.systemone import attention_mode
 
 MIN_OPTIONS = 2
 MAX_OPTIONS = 16
-_UNREAD_IN_A_DECISION = UNREAD_FIELDS | {"state", "context", "examples", *IMAGE_FIELDS}
+_DECISION_FIELDS = frozenset({"id", "question", "options"})
+_OPTION_FIELDS = frozenset({"id", "description"})
 
 
 class _Slot(NamedTuple):
@@ -42,7 +42,7 @@ def route_for(body: Json) -> str:
 def read_decide(body: Json) -> ParsedRequest:
     groups, slots = _split([body], [()])
     images = ImageFinder(body)
-    state = read_state(body, images)
+    state = read_state(body, images, *_DECISION_FIELDS)
     compose = partial(_compose_one, slots)
     return ParsedRequest(state, images, groups, lambda *_: (), compose, attention_mode(body))
 
@@ -57,13 +57,13 @@ def read_shared(body: Json, max_decisions: int) -> ParsedRequest:
     for decision, place in zip(decisions, places, strict=True):
         if "state" in decision and decision["state"] == body.get("state"):
             del decision["state"]  # some clients repeat the shared state in each decision
-        refuse_unread(decision, _UNREAD_IN_A_DECISION, place)
+        refuse_unread(decision, _DECISION_FIELDS, place)
     place_by_field = {
         (slot.call, slot.field): place for slot, place in zip(slots, places, strict=True)
     }
     images = ImageFinder(body)
     return ParsedRequest(
-        read_state(body, images),
+        read_state(body, images, "decisions"),
         images,
         groups,
         lambda call, field: place_by_field[call, field],
@@ -111,7 +111,7 @@ def _question(decision: Any, index: int, place: Place) -> Json:
         raise refusal("options", "every option needs string id and description")
     for number, option in enumerate(options):
         if len(option) > 2:
-            refuse_unread(option, _UNREAD_IN_A_DECISION, (*place, "options", number))
+            refuse_unread(option, _OPTION_FIELDS, (*place, "options", number))
     criteria = {option["id"]: option["description"] for option in options}
     if len(criteria) < len(options):
         raise refusal("options", "option ids must be unique")

@@ -183,6 +183,9 @@ def _image_of_part(part: Json, place: Place) -> str | None:
     if kind in _OTHER_MEDIA and kind in part:
         problem = "the model reads text and images, not audio or video"
         raise invalid(place, problem, "send a transcript or frames", reason="unsupported_input")
+    if _is_encoded_document(part):
+        problem = "the model reads text and images, and would read this file as base64"
+        raise invalid(place, problem, "send its text or its pages", reason="unsupported_input")
     members = _PART_SOURCES.get(kind.strip().lower()) if isinstance(kind, str) else None
     source = _source_in(part, members) if members else None
     if not isinstance(source, str):
@@ -194,6 +197,16 @@ def _image_of_part(part: Json, place: Place) -> str | None:
     declared = kind == "base64" and str(part.get("media_type")).startswith("image/")
     wrapped = DATA_URI.match(source) and " " not in source
     return source if declared or wrapped or _is_one_image(source) else None
+
+
+def _is_encoded_document(part: Json) -> bool:
+    """A file part, as the chat APIs of Anthropic and OpenAI write one."""
+    if part["type"] == "base64":
+        return part.get("media_type") == "application/pdf"
+    holder = part.get("file") if part["type"] == "file" else part
+    if part["type"] in ("file", "input_file") and isinstance(holder, dict):
+        return bool(holder.get("file_data"))
+    return False
 
 
 def _may_hold_image(text: str) -> bool:

@@ -72,7 +72,12 @@ def loads(document: str | bytes) -> Any:
     if isinstance(document, bytes):
         document = document.decode(json.detect_encoding(document), "surrogatepass")
     decoder = _decoder_of_minus_zero if _MINUS_ZERO.search(document) else _decoder
-    return decoder.decode(document)
+    try:
+        return decoder.decode(document)
+    except (json.JSONDecodeError, NotAllowed):
+        raise
+    except ValueError:  # Python's own limit on the digits of an integer
+        raise NotAllowed("an integer has thousands of digits", "send it as a string") from None
 
 
 def dumps(value: object, *, spaced: bool = False, indented: bool = False) -> str:

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from seatgate.errors import Place, invalid
-from seatgate.wire.images import ImageFinder, label
+from seatgate.wire.images import IMAGE_FIELDS, ImageFinder, label
 from seatgate.wire.json_text import Json, dumps
 from seatgate.wire.questions import MAX_OPTIONS
-from seatgate.wire.request import UNREAD_FIELDS, ParsedRequest, refuse_unread
+from seatgate.wire.request import ParsedRequest, refuse_unread
 from seatgate.wire.systemone import attention_mode, check_question_count
 
 ROLES = ("user", "assistant", "system", "developer")
@@ -31,7 +31,7 @@ class _Asked(NamedTuple):
 
 
 def read_decisions(body: Json) -> ParsedRequest:
-    refuse_unread(body, UNREAD_FIELDS | {"state"}, ())
+    refuse_unread(body, {"input", "questions", "assets", *IMAGE_FIELDS}, ())
     given = body.get("questions")
     if not isinstance(given, list) or not given:
         raise invalid(("questions",), "must be a list of at least one question")

@@ -1,19 +1,25 @@
 """What a request of any shape is parsed into, and the checks that all shapes share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
 from seatgate.errors import Place, invalid
+from seatgate.wire.image_data import DATA_URI
 from seatgate.wire.images import IMAGE_FIELDS, ImageFinder
 from seatgate.wire.json_text import Json
 
 QUESTIONS_PER_CALL = 16
 
-# Unknown fields beside the state are ignored, as the protocols ask. These are not, because whoever
-# wrote one meant the model to read it.
-UNREAD_FIELDS = frozenset(
-    {"instructions", "instruction", "system", "system_prompt", "prompt", "criteria", "rubric"}
+# Unknown fields are ignored, as the protocols ask. These are not, in any letter case, because
+# whoever wrote one meant the model to read it.
+_MEANT_FOR_THE_MODEL = frozenset(
+    {
+        *("instructions", "instruction", "system", "system_prompt", "prompt", "criteria", "rubric"),
+        *("context", "examples", "hint", "definition", "text", "attachments"),
+        *("state", "question", "questions", "decisions", "options", "assets", *IMAGE_FIELDS),
+    }
 )
+_BESIDE_THE_STATE = frozenset({"state", "assets", *IMAGE_FIELDS})
 
 # (the shim's reply for each group, the model, the seconds taken) -> our reply
 Compose = Callable[[list[Json], Json, float], Json]
@@ -29,9 +35,9 @@ class ParsedRequest:
     forwarded: Json = field(default_factory=dict)  # what else the shim is sent
 
 
-def read_state(body: Json, images: ImageFinder) -> object:
+def read_state(body: Json, images: ImageFinder, *question_fields: str) -> object:
     """The state, once the body is known to hold nothing that would be passed over in silence."""
-    refuse_unread(body, UNREAD_FIELDS, ())
+    refuse_unread(body, _BESIDE_THE_STATE.union(question_fields), ())
     if body.get("_parts") is not None:
         remedy = "send images in `images` or `assets`"
         raise invalid(("_parts",), "is the shim's own field", remedy, reason="unsupported_input")
@@ -45,11 +51,23 @@ def read_state(body: Json, images: ImageFinder) -> object:
     return images.lift(state, ("state",))
 
 
-def refuse_unread(members: Json, names: frozenset[str], place: Place) -> None:
-    if names.isdisjoint(members):
-        return
+def refuse_unread(members: Json, read: Set[str], place: Place) -> None:
+    """`read` are the fields that are read at this place."""
     for name, value in members.items():
-        if name in names and value not in (None, "", [], {}):
-            is_image = name in IMAGE_FIELDS
-            remedy = "put it beside `state`" if is_image else "put it in the state or the question"
-            raise invalid((*place, name), "the model would not read this field", remedy)
+        if name in read or value in (None, "", [], {}):
+            continue
+        lowered = name.lower()
+        if lowered in read:
+            remedy = f"write it as `{lowered}`"
+        elif lowered in IMAGE_FIELDS or _holds_an_image(value):
+            remedy = "put it in `images`, beside `state`"
+        elif lowered in _MEANT_FOR_THE_MODEL:
+            remedy = "put it in the state or the question"
+        else:
+            continue
+        raise invalid((*place, name), "the model would not read this field", remedy)
+
+
+def _holds_an_image(value: object) -> bool:
+    entries = value if isinstance(value, list) else [value]
+    return any(isinstance(entry, str) and DATA_URI.match(entry) for entry in entries)

@@ -29,7 +29,7 @@ def read_systemone(body: Json) -> ParsedRequest:
         raise invalid(("questions",), problem, "send strings")
     images = ImageFinder(body)
     return ParsedRequest(
-        read_state(body, images), images, [questions], _place_of, _compose, forwarded
+        read_state(body, images, "questions"), images, [questions], _place_of, _compose, forwarded
     )
 
 
