@@ -1,12 +1,12 @@
-"""seatgate: every request is authenticated, counted exactly, and either read whole or refused with the count."""
+"""seatgate: every request is authenticated, counted exactly, and read whole or refused."""
 
 import sys
 
 __version__ = "2.0.0"
 
-# Here, and in syntax that any Python can parse, so that every way of starting gets the one line.
+# This is here, and in syntax that any Python can parse, so that every way of starting gets it.
 if sys.version_info < (3, 11):  # noqa: UP036
-    sys.stderr.write(
-        "seatgate: this is Python %d.%d; run it with Python 3.11 or later\n" % sys.version_info[:2]
-    )  # noqa: UP031
+    _running = ".".join(map(str, sys.version_info[:2]))
+    sys.stderr.write("seatgate: this is Python " + _running)
+    sys.stderr.write("; run it with Python 3.11 or later\n")
     sys.exit(2)

@@ -139,6 +139,7 @@ def test_a_refusal_shows_its_message_and_counts(ask, rigs):
             "a name of its own",
         ),
         (["Q?", "--batch", "-"], "either"),
+        ([" ", "--state", "x"], "the question is empty"),
         (["--output", "out"], "--batch"),
         (["Q?", "--image", "missing.png"], "cannot read the image missing.png"),
         (["Q?", "--image", __file__], "is not a PNG"),

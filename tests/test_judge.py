@@ -152,6 +152,7 @@ def test_decisions_in_toml_get_the_answers_of_the_decide_route(judge, rig):
         ({"questions": QUESTIONS, "context": "x"}, "'context'"),
         ({"questions": QUESTIONS | {"last": {"type": "stars"}}}, "questions.last"),
         ({"questions": {}}, "questions"),
+        ({"questions": {"is_refund": {"type": "noul"}}}, "asks nothing"),
         ({"decisions": [decision(), decision()]}, "two decisions"),
         ({"decisions": [{"id": "d"}]}, "decision 0"),
         ({"questions": {"status": TEAM}}, "two columns named 'status'"),

@@ -79,8 +79,11 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path):
             [f"x{''.join(chance.choices(pieces, k=chance.randrange(6)))}y" for _ in header]
             for _ in range(chance.randint(1, 4))
         ]
+        separator = chance.choice(",;\t|")
+        if separator == "\t":  # a cell of several lines with tabs can look like several rows
+            rows = [[cell.replace("\t", " ") for cell in row] for row in rows]
         with (tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file, delimiter=chance.choice(",;\t|")).writerows([header, *rows])
+            csv.writer(file, delimiter=separator).writerows([header, *rows])
         records = RecordReader(tmp_path / "a.csv", Selection())
         states = [list(json.loads(record.content.state).values()) for record in records]
         assert states == [row[-2:] for row in rows]
@@ -169,7 +172,7 @@ def test_flags_choose_the_columns(tmp_path):
     reader = RecordReader(tmp_path / "a.csv", Selection(id="key", keep=["label"]))
     (record,) = reader
     assert (record.id, record.kept) == ("k", ["yes"])
-    assert reader.description()[1:] == [
+    assert reader.description()[2:] == [
         "  id: the column Key",
         "  the model reads: id, Text, Note",
         "  copied to the table: label",
@@ -213,3 +216,26 @@ def test_a_folder_gives_a_record_for_each_file(tmp_path):
         ("sub/chat.json", (b'{"id":1,"turns":[3.10]}', [])),
         ("sub/shot.PNG", (b'""', [tmp_path / "sub/shot.PNG"])),
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "said"),
+    [
+        ("a.csv", "text,\nrefund please,\nsite down,check\nthanks,\nbye,\n", "line 1 or line 3"),
+        ("a.csv", "1,please refund me\n2,the site is down\n", "add a header row"),
+        ("a.tsv", 'id\ttext\n1\t"start\n2\tmiddle\n3\tend"\n', "may join 3 lines"),
+    ],
+)
+def test_a_table_whose_records_could_be_lost_is_refused(read, name, saved, said):
+    with pytest.raises(SetupError, match=said):
+        read(name, saved)
+
+
+def test_a_pdf_is_no_text_and_a_windows_path_finds_its_image(tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    (folder / "a.pdf").write_text("%PDF-1.4\n1 0 obj")
+    (folder / "b.png").write_bytes(PNG)
+    assert [bool(record.problem) for record in RecordReader(folder, Selection())] == [True, False]
+    (table := tmp_path / "a.csv").write_text("id,picture\n1,files\\b.png\n")
+    (record,) = RecordReader(table, Selection(images=["picture"]))
+    assert record.content.images == [folder / "b.png"]

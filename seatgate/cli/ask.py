@@ -154,10 +154,15 @@ def _request_body(args: argparse.Namespace) -> bytes:
     request: Json = {"state": _state(args), "questions": {_QUESTION_ID: question}}
     if args.image:
         request["images"] = [image_uri(path).decode() for path in args.image]
+        if not request["state"] and not sys.stdin.isatty():
+            note = "with --image, standard input is not read; give any text with --state"
+            print(f"seatgate: {note}", file=sys.stderr)
     return json_bytes(request)
 
 
 def _question(instructions: str, options: list[str] | None) -> Json:
+    if not options and not instructions.strip():
+        raise SetupError("the question is empty", 'write it out, as in: ask "Is it urgent?"')
     if not options:
         return {"type": "noul", "instructions": instructions}
     criteria = {}

@@ -114,6 +114,7 @@ def _report_dry_run(job: Job) -> int:
     for record in job.problems():
         problem_count += 1
         show([_problem_line(record)])
+    show(["counting is charged to the key at a tenth of what it counts"])
     show([f"dry run: {job.tokens:,} tokens to pay; {problem_count:,} cannot be answered"])
     return 1 if problem_count else 0
 

@@ -74,7 +74,7 @@ class Remote:
     def not_a_gateway(self, response: Response) -> SetupError:
         return SetupError(
             f"{self.url} sent a reply (HTTP {response.status}) that is not the gateway's",
-            "check --url",
+            "check --url, which must not end in /v1 or a route",
         )
 
     def _connection_error(self, error: TransportError) -> SetupError:

@@ -69,6 +69,8 @@ def read_table(file: TextIO, known_names: set[str]) -> Iterator[tuple[int, dict[
         if layout.has_columns and row.cells == header.cells:
             continue  # files that were joined repeat their header
         _check_fit(row, header, unnamed)
+        if layout.separator == "\t" and layout.has_columns:
+            _check_not_merged(row)
         yield row.line, {name: row.cells[index] for name, index in columns.items()}
 
 
@@ -108,7 +110,18 @@ def _find_layout(file: TextIO, known_names: set[str]) -> Layout:
             f"its header could be line {first} or line {second}",
             "remove any title above the header, or name the columns to read with --state",
         )
+    if _starts_with_a_record(chosen):
+        raise SetupError(
+            f"line {chosen.header.line} looks like a record",
+            "add a header row that names the columns",
+        )
     return chosen
+
+
+def _starts_with_a_record(layout: Layout) -> bool:
+    """A column of numbers is not named by a number."""
+    first_cells = [row.cells[0].strip() for row in (layout.header, *layout.below[:1])]
+    return not layout.is_named and all(cell.isdecimal() for cell in first_cells)
 
 
 def _layout(separator: str, sample: list[Row], known_names: set[str]) -> Layout:
@@ -128,6 +141,10 @@ def _rival_header(chosen: Layout, layouts: list[Layout]) -> Row | None:
         for row in chosen.above:
             if row.filled[-1] >= chosen.header.filled[-1]:
                 return row
+    # What was taken for titles may be a header and records, if later records look the same.
+    later_shapes = [row.filled for row in chosen.below]
+    if chosen.above and not chosen.is_named and chosen.above[0].filled in later_shapes:
+        return chosen.above[0]
     if chosen.is_named or chosen.has_columns or len(chosen.below) < 2:
         return None
     # What was taken for a single column's name may be a title.
@@ -178,6 +195,19 @@ def _columns(header: Row) -> dict[str, int]:
             )
         columns[name] = index
     return columns
+
+
+def _check_not_merged(row: Row) -> None:
+    """Many programs write tabs without quoting, so a quote in the text can swallow later rows."""
+    tabs_in_a_row = len(row.cells) - 1
+    for cell in row.cells:
+        line_breaks = cell.count("\n")
+        indented = "\n\t" in cell  # as code is, and rows are not
+        if line_breaks and not indented and cell.count("\t") == line_breaks * tabs_in_a_row:
+            raise SetupError(
+                f"the quote in line {row.line} may be text, or may join {line_breaks + 1} lines",
+                "save the table as CSV or JSONL",
+            )
 
 
 def _check_fit(row: Row, header: Row, unnamed: list[int]) -> None:

@@ -72,6 +72,8 @@ class RecordReader:
         self._selection = selection
         self._count = 0
         self._id_source = ""
+        self._first_place = ""
+        self._has_whole_records = False  # some have no fields to choose from
         self._found: set[str] = set()  # of the selection's names
         # These two are ordered sets of field names.
         self._all_fields: dict[str, None] = {}
@@ -82,6 +84,7 @@ class RecordReader:
         try:
             for entry in read_entries(self.path, known_names):
                 self._count += 1
+                self._first_place = self._first_place or entry.place
                 yield self._record(entry)
             self._check_complete()
         except SetupError as error:
@@ -89,11 +92,14 @@ class RecordReader:
 
     def description(self) -> list[str]:
         state = _listing(self._state_fields) or "the whole record"
+        if self._state_fields and self._has_whole_records:
+            state = f"{state} of records with fields, and other records whole"
         if self._selection.images:
             images = f"the images named in {', '.join(self._selection.images)}"
             state = f"{state}; {images}" if self._state_fields else images
         lines = [
             f"records in {self.path}: {self._count:,}",
+            f"  the first: {self._first_place}",
             f"  id: {self._id_source}",
             f"  the model reads: {state}",
         ]
@@ -170,6 +176,7 @@ class RecordReader:
 
     def _state(self, entry: Entry, fields: Json, other_uses: set[str | None]) -> object:
         if not isinstance(entry.value, dict):
+            self._has_whole_records = True
             return entry.value
         chosen: set[str | None]
         if self._selection.state:
@@ -192,7 +199,7 @@ class RecordReader:
             value = fields[field]
             if not isinstance(value, str) or not value.strip().isprintable():
                 raise SetupError(f"{entry.place} has no file name as its {field}", "correct it")
-            paths.append(holder.parent / value.strip())
+            paths.append(holder.parent / value.strip().replace("\\", "/"))  # as Windows writes it
         return paths
 
     def _check_complete(self) -> None:

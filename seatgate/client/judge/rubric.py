@@ -92,6 +92,11 @@ class Rubric:
         except Refusal as refusal:
             raise SetupError(f"the rubric is refused: {refusal.cause}", refusal.remedy) from None
         if asked["type"] == "noul":
+            if not str(asked.get("instructions", "")).strip() and "criteria" not in asked:
+                cause = (
+                    f"the question {name!r} asks nothing, since the model does not read its name"
+                )
+                raise SetupError(cause, "give it instructions")
             threshold = asked.pop("threshold", 0.5)
             return Question(name, self._prompt(asked, ["yes", "no"]), None, threshold)
         criteria = asked["criteria"]

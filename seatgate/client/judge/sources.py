@@ -116,7 +116,7 @@ def _file_content(path: Path) -> object:
         raise SetupError(f"cannot read {path}: {error.strerror}", "check its permissions") from None
     except UnicodeError:
         raise unusable from None
-    if "\0" in text:
+    if "\0" in text or text.startswith("%PDF-"):
         raise unusable
     if path.suffix.lower() != ".json":
         return text.rstrip("\n")
