@@ -2,6 +2,7 @@
 
 import base64
 import json
+import random
 import struct
 import textwrap
 
@@ -347,3 +348,35 @@ def test_each_formats_header_gives_the_size_that_a_decoder_would_use(name, heade
     assert (kind.name, kind.dimensions(header)) == (name, (640, 480))
     for length in range(len(header)):
         assert kind.dimensions(header[:length]) is None
+
+
+NOISY = encoded(FILE[:33] + random.Random(15).randbytes(3000))  # a PNG's header, then all letters
+
+
+@pytest.mark.parametrize(
+    "broken_up",
+    [
+        NOISY.replace("+", "\\u002B"),
+        NOISY.replace("+", "-"),
+        "\n  ".join(textwrap.wrap(NOISY, 76)),
+        "\n".join(textwrap.wrap(NOISY, 100)),
+    ],
+    ids=["escaped", "URL-safe", "indented", "long lines"],
+)
+def test_an_image_in_text_that_cannot_be_put_together_is_refused_as_one(rig, broken_up):
+    response = rig.post(ASK, questions(1, f"See data:image/png;base64,{broken_up} here."))
+    assert reason(response) == "unsupported_input"
+
+
+def test_assets_are_labelled_in_reading_order_and_their_mentions_are_bounded(rig):
+    assets = {"@a": {"data_base64": BARE}, "@a2": {"data_base64": BARE}}
+    response = rig.post(ASK, questions(1, "@a, @a2, @a") | {"assets": assets})
+    assert response.ok and rig.asked()[-1] == "[image 1], [image 2], [image 1]"
+    response = rig.post(ASK, questions(1, "@a2" + "@a" * 20_000) | {"assets": assets})
+    assert "mentioned over" in response.json()["error"]
+
+
+@pytest.mark.parametrize("parameters", ["boundary*=b; boundary*0=b", "boundary*=idna''b"])
+def test_a_form_with_unreadable_parameters_is_the_callers_mistake(rig, parameters):
+    headers = {"Content-Type": f"multipart/form-data; {parameters}"}
+    assert rig.request("POST", ASK, data=b"--b--", headers=headers).status_code == 422

@@ -153,6 +153,11 @@ def test_decisions_in_toml_get_the_answers_of_the_decide_route(judge, rig):
         ({"questions": QUESTIONS | {"last": {"type": "stars"}}}, "questions.last"),
         ({"questions": {}}, "questions"),
         ({"questions": {"is_refund": {"type": "noul"}}}, "asks nothing"),
+        (
+            {"questions": {"q": {"type": "noul", "instructions": "Is it?", "threshold": 0.7}}},
+            "act as 0.5",
+        ),
+        ({"questions": {"q": {"type": "noul", "instructions": "word " * 33_000}}}, "by itself"),
         ({"decisions": [decision(), decision()]}, "two decisions"),
         ({"decisions": [{"id": "d"}]}, "decision 0"),
         ({"questions": {"status": TEAM}}, "two columns named 'status'"),
@@ -193,13 +198,15 @@ def test_no_cell_can_become_a_formula(judge, rig):
         "-A1": "'-A1",
         "-1.5": "-1.5",
         "x;=1": "x;'=1",
+        "x\n=1": "x\n'=1",
+        "'-A1": "''-A1",
         'a",=1\n2': 'a",=1\n2',
     }
     write_records({name: f"\t {name}" for name in cells})
     write_rubric({"=q": {"instructions": "Which?", "criteria": {"+a": None, "+b": None}}})
     judge(rig, "--state", "text", "--keep", "text")
     assert list(table()) == list(cells.values())
-    assert table()["'=1+1"]["text"] == "'\t =1+1"
+    assert table()["'=1+1"]["text"] == "\t' =1+1"
     assert table()["'=1+1"]["'=q"] in ("'+a", "'+b")
     assert Path("out.csv").read_bytes().startswith("\ufeffid,".encode())
 

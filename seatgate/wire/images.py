@@ -27,6 +27,7 @@ from seatgate.wire.multipart import as_list
 IMAGE_FIELDS = ("images", "image", "image_url", "image_urls", "image_data", "image_base64")
 MAX_IMAGES = 32  # where the search stops; a shim reads 4, and at most 16
 MAX_REFERENCE_LENGTH = 200
+MAX_MENTIONS = 20_000
 
 # A part is an object that stands for an image. By its `type`, the members that may hold the image:
 _PART_SOURCES = {
@@ -55,6 +56,8 @@ _ENCODED = re.compile(
     """,
     re.VERBOSE,
 )
+# Base64 as other programs escape, wrap or indent it. Where such a run ends cannot be told.
+_BROKEN_UP = re.compile(r"(?:[A-Za-z0-9+/_-]++|\\u00[23][BbDdFf]|\\/|(?:[\r\n]|\\[rn])[ \t]*+)*+")
 _ESCAPES = re.compile(r"\\[rn]?")  # as in a JSON string that is quoted inside the text
 
 
@@ -74,10 +77,8 @@ class ImageFinder:
                 self._add_field(field, body[field])
         self._assets = _read_assets(body.get("assets"))
         self._labels: dict[str, str] = {}  # of the assets that have been referred to
-        self._references = None
-        if self._assets:
-            longest_first = sorted(self._assets, key=len, reverse=True)
-            self._references = re.compile("|".join(map(re.escape, longest_first)))
+        self._references = sorted(self._assets, key=len, reverse=True)
+        self._mentions = 0  # of those references
 
     def add(self, source: str | bytes, place: Place) -> int:
         """Take one image, and return its number."""
@@ -111,7 +112,7 @@ class ImageFinder:
 
     def may_change(self, text: str) -> bool:
         """False if `lift` would surely leave the text, and any part of it, as it is."""
-        return self._references is not None or _may_hold_image(text)
+        return bool(self._references) or _may_hold_image(text)
 
     def finish(self, max_images: int) -> list[Image]:
         """The images, once all text has been searched. A text-only shim has `max_images` 0."""
@@ -138,8 +139,27 @@ class ImageFinder:
                 return label(self.add(text, place))
             text = _ENCODED.sub(lambda found: self._lift_run(found, place), text)
         if self._references:
-            text = self._references.sub(lambda found: self._label_of(found[0]), text)
+            text = self._label_references(text, self._references)
         return text
+
+    def _label_references(self, text: str, references: list[str]) -> str:
+        """Longer names win, and images are numbered in reading order.
+
+        One pattern of all the names would take a time that grows with their length, too.
+        """
+        present = [reference for reference in references if reference in text]
+        if not present:
+            return text
+        longest, *shorter = present
+        self._mentions += text.count(longest)
+        if self._mentions > MAX_MENTIONS:
+            problem = f"the assets are mentioned over {MAX_MENTIONS:,} times"
+            raise invalid(("assets", longest), problem, "give it a name that other text lacks")
+        first, *later = text.split(longest)
+        pieces = [self._label_references(first, shorter)]
+        for piece in later:
+            pieces += [self._label_of(longest), self._label_references(piece, shorter)]
+        return "".join(pieces)
 
     def _lift_run(self, found: re.Match[str], place: Place) -> str:
         """A run of base64 among other text: its label if it is an image, else the run itself."""
@@ -149,12 +169,15 @@ class ImageFinder:
         if kind and kind.is_whole(data):
             return label(self.add(encoded, place))
         declared = found.start("base64") > found.start()  # by a data URI
+        if len(encoded) < _QUOTED_LENGTH and (kind or declared):
+            _refuse_if_broken_up(found.string, found.start("base64"), place)
         if len(encoded) < _QUOTED_LENGTH or not (kind or declared):
             self._passed_over += len(found[0])
             if self._passed_over > MAX_TEXT_BYTES:
                 raise too_much_text()
             return found[0]
-        if found["lines"]:  # its last line may have taken in the next word
+        ends_clearly = found[0].endswith("=")
+        if found["lines"] and not ends_clearly:  # its last line may have taken in the next word
             raise broken_image(place)
         return label(self.add(encoded, place))
 
@@ -163,6 +186,13 @@ class ImageFinder:
             number = self.add(self._assets[reference], ("assets", reference))
             self._labels[reference] = label(number)
         return self._labels[reference]
+
+
+def _refuse_if_broken_up(text: str, start: int, place: Place) -> None:
+    run = _BROKEN_UP.match(text, start, start + 2 * _QUOTED_LENGTH)
+    if run and len(run[0]) >= _QUOTED_LENGTH:
+        problem = "the text holds an image whose base64 is escaped or wrapped in an unknown way"
+        raise invalid(place, problem, "send it in `images`", reason="unsupported_input")
 
 
 def _too_many(images: list[Image], max_images: int) -> Refusal:

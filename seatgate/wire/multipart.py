@@ -15,6 +15,13 @@ File = tuple[str, bytes]  # a part's name and content
 
 def split_form(raw: bytes, content_type: str) -> tuple[bytes, list[File]]:
     """The JSON, and the files in the order sent."""
+    try:
+        return _split_form(raw, content_type)
+    except (ValueError, TypeError):  # as the `email` package reports some bad parameters
+        raise _malformed("a header's parameters cannot be read") from None
+
+
+def _split_form(raw: bytes, content_type: str) -> tuple[bytes, list[File]]:
     documents = []
     files = []
     for headers, content in _parts(raw, content_type):
@@ -40,6 +47,9 @@ def attach_files(body: Json, files: list[File]) -> Json:
     unclaimed = []
     for name, content in files:
         claimants = [entry for entry in claims if entry["part"] == name]
+        if len(claimants) > 1:
+            problem = f"several assets name the form part {name[:80]!r}"
+            raise invalid(("assets",), problem, "keep one, and mention it wherever it belongs")
         for entry in claimants:
             entry["part"] = content
         if not claimants:

@@ -7,7 +7,7 @@ from seatgate.client.judge.records import Problem
 from seatgate.client.judge.rubric import Prompt, Rubric
 from seatgate.client.judge.store import NewAnswer, Store
 from seatgate.client.judge.worklist import Task
-from seatgate.client.remote import json_bytes
+from seatgate.client.remote import Remote, json_bytes
 from seatgate.client.replies import error_message, outcome_of, refusal_reason, revision_of
 from seatgate.client.runner import OneRevision
 from seatgate.client.sender import Sender
@@ -33,10 +33,34 @@ def check_rubric(sender: Sender, path: Path, document: Json) -> str:
         raise SetupError(f"the rubric {path} is refused: {error_message(response)}")
     if response.status != 200:
         raise SetupError(f"the rubric could not be checked: {error_message(response)}")
-    revision = response.json().get("model_revision")
+    counts = response.json()
+    if not counts.get("lower_bound") and counts.get("max_prompt_tokens", 0) > counts.get("cap", 0):
+        cause = (
+            f"a question in the rubric {path} is over the cap of {counts['cap']} tokens by itself"
+        )
+        raise SetupError(cause, "shorten it")
+    revision = counts.get("model_revision")
     if not isinstance(revision, str):
         raise SetupError("the gateway does not name its model's revision", "upgrade the gateway")
     return revision
+
+
+def check_thresholds(remote: Remote, rubric: Rubric) -> None:
+    """Some shims move every unsure yes/no probability out to a floor, such as 0.801 or 0.199."""
+    chosen = {
+        each.id: each.threshold for each in rubric.questions if each.threshold not in (None, 0.5)
+    }
+    if not chosen:
+        return
+    match remote.request("/health").json():
+        case {"backend": {"noul_floor": {"value": float(floor)}}}:
+            for name, threshold in chosen.items():
+                if threshold and 1 - floor < threshold <= floor:
+                    raise SetupError(
+                        f"the threshold of {name!r} would act as 0.5, since this model gives no "
+                        f"yes/no probability between {1 - floor:.3f} and {floor:.3f}",
+                        "choose one outside that range, or ask a choice of two options",
+                    )
 
 
 class Asker:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seatgate.client.judge import output
-from seatgate.client.judge.asker import Asker, check_rubric
+from seatgate.client.judge.asker import Asker, check_rubric, check_thresholds
 from seatgate.client.judge.output import Row, Table
 from seatgate.client.judge.records import RecordReader, Selection
 from seatgate.client.judge.rubric import Rubric, read_rubric
@@ -72,6 +72,7 @@ class Job:
         self._runner = resources.enter_context(Runner(remote, plan.concurrency, progress))
         self.revision = check_rubric(self._runner.sender, plan.rubric, document)
         self._rubric = Rubric(document, both_orders=plan.both_orders)
+        check_thresholds(remote, self._rubric)
 
         store_path = plan.store
         if plan.dry_run and store_path and not store_path.exists():

@@ -19,8 +19,9 @@ from seatgate.wire import json_text
 SUFFIXES = (".csv", ".jsonl")
 _FIRST_COLUMNS = ("id", "status")
 _LAST_COLUMNS = ("tokens", "revision", "reason", "tokens_over", "message")
-# Where a spreadsheet would start a formula. In many countries it splits a line at semicolons.
-_FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[=+\-@])')
+# Where a spreadsheet would start a formula. It may split the file at semicolons or tabs instead of
+# commas, and then sees no quotes. Apostrophes are skipped, so that two texts never become one.
+_FORMULA_START = re.compile(r"""(^|[;\t\r\n])(?=[ "']*[=+\-@])""")
 _PLAIN_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?")
 
 

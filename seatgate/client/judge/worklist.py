@@ -47,7 +47,11 @@ class Worklist:
 
     def add(self, record: Record) -> None:
         key = record.id.encode(errors="surrogatepass")  # a file name need not be UTF-8
-        details = pickle.dumps((record.place, record.id, record.kept, record.problem))
+        try:
+            details = pickle.dumps((record.place, record.id, record.kept, record.problem))
+        except RecursionError:
+            cause = f"a kept value in {record.place} nests too deeply"
+            raise SetupError(cause, "flatten it, or leave out that --keep") from None
         try:
             self._db.execute("INSERT INTO records VALUES (?, ?, ?)", (key, record.digest, details))
         except sqlite3.IntegrityError:
