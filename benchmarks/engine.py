@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import geometric_mean, median
@@ -29,6 +29,7 @@ from benchmarks.load import connect, raw_request
 from benchmarks.shapes import Requests, Shape
 from benchmarks.workload import Sizer
 from seatgate.backend.engine_info import EngineInfo, read_engine
+from seatgate.web.client import TransportError
 
 DECIDE = "/decide/shared"
 USUAL = (
@@ -64,6 +65,7 @@ QUIET_AND_FLOOD = (
     (Shape(3, 100), Shape(16, 250, in_flight=32)),
 )
 LEFT = Shape(16, 25_000, in_flight=2)
+CONNECTION_TRIES = 20
 QUIET_PAUSE_SECONDS = 0.4  # at most, and random, so that the calls meet every phase of a step
 IDLE_SECONDS = 1.0  # a front may pause this long between two steps of one call
 
@@ -225,8 +227,15 @@ class Stack:
 
 
 def _ask(front: Front, requests: Requests, token: str = TOKEN) -> float:
-    # A new connection each time, or a front that leaves Nagle on would be charged 40 ms for it.
-    return front.service.timed(DECIDE, requests.new(), token, Connection="close")
+    """Milliseconds to an answer. A front with a short listen queue drops connections under load."""
+    body = requests.new()
+    started = time.perf_counter()
+    for _ in range(CONNECTION_TRIES):
+        with suppress(TransportError):
+            # A new connection each time, or a front that leaves Nagle on would be charged 40 ms.
+            front.service.timed(DECIDE, body, token, Connection="close")
+            return (time.perf_counter() - started) * 1000
+    raise SystemExit(f"{front.name} dropped {CONNECTION_TRIES} connections in a row")
 
 
 def _random_shapes(seed: int) -> tuple[Shape, ...]:

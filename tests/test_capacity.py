@@ -66,6 +66,11 @@ def test_a_state_counts_once_for_the_calls_of_one_request():
     assert len(fill(Capacity(Settings()), 9000, prompts=prompts)) == 23
 
 
+def test_four_calls_of_one_long_request_go_together():
+    prompts = Prompts(Frame("", ""), b"", range(30_000), {})
+    assert len(fill(Capacity(Settings()), 36_000, prompts=prompts)) == 4
+
+
 def test_a_quiet_key_passes_a_full_replica_with_a_little_and_only_so_many_keys_do():
     capacity = Capacity(Settings())
     fill(capacity, 30_000)

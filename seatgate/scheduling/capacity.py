@@ -18,6 +18,7 @@ MIN_TOKENS = 32_768  # four steps: two under way, and the primers and questions 
 MAX_TOKENS = 262_144
 MIN_CALLS = 3  # however long: one being read, one next, and one on its way through the shim
 MAX_CALLS = 128
+SIBLING_CALLS = 4  # this many of one request go together, so that 64 questions share their steps
 PROMPT_TOKENS = 100  # what vLLM spends on any prompt, as the tokens that would take as long
 # A key with this little in flight may pass a full replica, so that its priority can act at once.
 # With more keys than this, calls end so often that it need not.
@@ -74,6 +75,8 @@ class Capacity:
         if calls >= self.max_calls:
             return False
         if self._set_tokens or calls < MIN_CALLS:
+            return True
+        if call.prompts and 0 < self._readers[call.prompts] < SIBLING_CALLS:
             return True
         # The last call in may pass the budget, or a long one would wait for an empty engine.
         return self._tokens < self.max_tokens
