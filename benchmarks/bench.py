@@ -68,11 +68,14 @@ class Service:
             with suppress(TransportError):
                 if self.call("/health").status == 200:
                     return self
-            if self.process and self.process.poll() is not None:
-                break
+            self.check_alive()
             time.sleep(0.005)
-        output = self.log.read_text(errors="replace")[-2000:] if self.log else ""
-        raise SystemExit(f"{self.url} did not become healthy\n{output}")
+        raise SystemExit(f"{self.url} did not become healthy\n{self._last_output()}")
+
+    def check_alive(self) -> None:
+        if self.process and self.process.poll() is not None:
+            ending = f"{self.process.args!r} ended with status {self.process.returncode}"
+            raise SystemExit(f"{ending}\n{self._last_output()}")
 
     def status(self, field: str) -> int:
         """A figure of /proc/PID/status, such as VmRSS (in KiB) or Threads."""
@@ -90,6 +93,9 @@ class Service:
         assert self.process
         self.process.kill()
         self.process.wait()
+
+    def _last_output(self) -> str:
+        return self.log.read_text(errors="replace")[-2000:] if self.log else ""
 
     def _proc(self, name: str) -> str:
         assert self.process

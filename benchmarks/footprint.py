@@ -37,6 +37,7 @@ def _memory(bench: Bench, program: Program) -> tuple[str, str]:
         for index in range(OFFERED):
             state = "🙂 " + prose(31_000)  # one such character makes Python's text four bytes wide
             body = encode(shared_body(64, state))
+            front.check_alive()
             sock = stack.enter_context(connect(front.url))
             sock.sendall(raw_request("/decide/shared", body, tokens[index % KEYS]))
         stats = front.call("/stats?windows=0").json()
