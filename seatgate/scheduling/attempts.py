@@ -22,11 +22,22 @@ class AttemptRunner:
         self._seconds = seconds
 
     def run(self, attempt: Attempt) -> Answer | Refusal | NoReply:
+        outcome = self._ask(attempt)
+        if isinstance(outcome, NoReply):
+            return outcome
+        if attempt.cancel.cancelled and isinstance(outcome, Refusal):
+            return _given_up(attempt)
+        if attempt.shim_connection.broken:
+            # A new shim may have replied, from other files than we counted with.
+            self._gone(attempt, "the shim has stopped")
+            return Refusal("upstream_error", f"replica {attempt.replica.name} stopped", "retry")
+        if isinstance(outcome, dict):
+            attempt.replica.health.call_answered(time.monotonic())
+        return outcome
+
+    def _ask(self, attempt: Attempt) -> Answer | Refusal | NoReply:
         replica = attempt.replica
         call = attempt.job.call
-        if attempt.shim_connection.broken:
-            self._gone(attempt, "the shim has stopped")
-            return NoReply.UNDELIVERED
         try:
             answer = self._send(replica, call, attempt.priority, attempt.cancel).json()
             verify(call, answer)
@@ -37,20 +48,13 @@ class AttemptRunner:
             return _given_up(attempt)
         except TimedOut:
             cause = f"replica {replica.name} did not answer in {self._seconds:g} s"
-            failure = Refusal("upstream_timeout", cause, "retry, or see /health")
+            return Refusal("upstream_timeout", cause, "retry, or see /health")
         except TransportError as error:
             cause = f"the shim of replica {replica.name} {error}"
-            failure = Refusal("upstream_error", cause, "retry, or see /health")
+            return Refusal("upstream_error", cause, "retry, or see /health")
         except Refusal as raised:
-            failure = replace(raised)  # without its traceback, which would keep the job alive
-        else:
-            if not attempt.shim_connection.broken:
-                replica.health.call_answered(time.monotonic())
-                return answer
-            # A new shim may have given this answer, from other files than we counted with.
-            self._gone(attempt, "the shim has stopped")
-            failure = Refusal("upstream_error", f"replica {replica.name} restarted", "retry")
-        return _given_up(attempt) if attempt.cancel.cancelled else failure
+            return replace(raised)  # without its traceback, which would keep the job alive
+        return answer
 
     def _gone(self, attempt: Attempt, why: str) -> None:
         with self._registry.changing(attempt.replica) as health:

@@ -23,6 +23,7 @@ from seatgate.web.timed_socket import TimedSocket
 
 CONNECT_SECONDS = 2.0
 IDLE_SECONDS = 3.0  # vLLM closes an idle connection after 5 s
+JUST_USED_SECONDS = 0.02  # not worth a check: if it was closed, the request is sent again
 MAX_IDLE = 512
 MAX_REPLY_BYTES = 128 << 20
 SEPARATE_WRITE_BYTES = 1 << 20
@@ -188,8 +189,10 @@ class Client:
                 link = self._idle.pop()
             except IndexError:
                 return None
-            recent = time.monotonic() - link.idle_since < IDLE_SECONDS
-            if recent and not link.shows(select.POLLIN):  # readable while idle means closed
+            idle = time.monotonic() - link.idle_since
+            if idle < JUST_USED_SECONDS:
+                return link
+            if idle < IDLE_SECONDS and not link.shows(select.POLLIN):  # readable means closed
                 return link
             link.sock.close()
 

@@ -22,6 +22,7 @@ HEAD_SECONDS = 10.0
 BODY_SECONDS = 30.0
 WRITE_SECONDS = 60.0
 LINGER_BYTES = 64 << 20  # more than the largest body, so that any refusal of one arrives
+READ_BUFFER_BYTES = 8192  # for each connection; the default is 128 KiB from Python 3.14 on
 ANONYMOUS_REQUESTS_A_SECOND = 500
 _HANG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
 _http_date = lru_cache(maxsize=1)(format_date_time)
@@ -55,7 +56,7 @@ class Connection:
         self._respond = respond
         self._refuse = refuse
         self._io = TimedSocket(sock)
-        self._stream = io.BufferedReader(self._io)
+        self._stream = io.BufferedReader(self._io, READ_BUFFER_BYTES)
         self._unread = False  # whether bytes of the current request may still be on their way
 
     def serve(self) -> None:
