@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -28,7 +29,7 @@ STUB_FILES = {
 TOKEN = "token-of-default"
 ASK = "/v1/systemone"
 PATIENCE = 20  # seconds; only ever reached by a test that is failing
-_PORTS = iter(range(20_000 + os.getpid() % 50 * 200, 32_000))  # apart, for runs side by side
+_PORTS = iter(random.Random().sample(range(20_000, 32_000), 12_000))  # runs may overlap
 
 
 def free_port():
