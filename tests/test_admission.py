@@ -233,11 +233,13 @@ def nested_lists(depth, width):
     ],
     ids=["nested", "wide text", "many options", "many values", "decisions", "image"],
 )
-def test_a_waiting_request_reserves_all_the_memory_that_it_holds(rigs, body):
+def test_a_waiting_request_reserves_all_the_memory_that_it_holds(rigs, body, monkeypatch):
+    # A probe's buffers would be counted too.
+    monkeypatch.setattr("seatgate.backend.monitor.PROBE_INTERVAL_SECONDS", 3600)
     rig = rigs(max_calls=1)
     release = rig.hold()
     rig.post_later(ASK, questions())
-    rig.wait_running(1)
+    eventually(rig.asked)
     path = ASK if "questions" in body else "/decide/shared"
     tracemalloc.start(3)
     try:

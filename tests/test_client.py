@@ -47,6 +47,7 @@ class Scripted:
 
 def test_a_connection_is_reused_until_it_is_closed_or_old(monkeypatch):
     monkeypatch.setattr(client, "IDLE_SECONDS", 3600)
+    monkeypatch.setattr(client, "JUST_USED_SECONDS", 0)
     server = Scripted(OK, (OK, CLOSE), OK, OK)
     assert [server.get().body, server.get().body, server.connections] == [b"{}", b"{}", 1]
     eventually(lambda: server.closed)

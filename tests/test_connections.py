@@ -75,9 +75,9 @@ def test_a_reply_is_one_write_with_nagle_off(servers):
     writes = []
 
     class RecordingSocket(socket.socket):
-        def sendall(self, data):
-            writes.append((data, self.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)))
-            super().sendall(data)
+        def send(self, data):
+            writes.append((bytes(data), self.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)))
+            return super().send(data)
 
     bare = servers(2)
     sock = bare.connect()
