@@ -61,7 +61,7 @@ parser.add_argument(
     help="of engine; may be repeated (default: all)",
 )
 parser.add_argument(
-    "--seconds", type=float, default=10, metavar="S", help="of each load in engine (default: 10)"
+    "--seconds", type=float, default=10, metavar="S", help="of each load (default: 10)"
 )
 parser.add_argument(
     "--shape",
@@ -73,7 +73,7 @@ parser.add_argument(
     "write 16x8000+600@8 for questions of 600 tokens; may be repeated",
 )
 parser.add_argument(
-    "--seed", type=int, default=1, metavar="N", help="of engine's random shapes (default: 1)"
+    "--seed", type=int, default=1, metavar="N", help="of random choices (default: 1)"
 )
 parser.add_argument(
     "--requests", type=int, default=100_000, metavar="N", help="for the soak (default: 100000)"

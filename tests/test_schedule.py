@@ -445,3 +445,23 @@ def test_a_long_queue_is_not_searched_for_a_replica_that_is_avoided(monkeypatch)
     monkeypatch.setattr("seatgate.scheduling.schedule.candidates", counted)
     assert places(box.finish()) == "B"
     assert len(looked_at) == 2
+
+
+def test_long_calls_give_way_to_a_crowd_of_short_ones_until_it_has_had_as_much():
+    box = Box(max_calls=100)
+    box.add(*[job("crowd") for _ in range(16)])
+    first, second, third = (job("long", 10_000) for _ in range(3))
+    assert box.add(first, second, third) == [(first, "A")]
+    box.running.pop()  # it stays in flight
+    for _ in range(49):
+        assert box.finish() == []
+        assert len(box.add(job("crowd"))) == 1
+    assert box.finish() == [(second, "A")]
+    box.now = 1.0  # by then the crowd has not been back to its size for a while
+    assert box.grant() == [(third, "A")]
+
+
+def test_long_calls_do_not_wait_for_a_few_short_ones():
+    box = Box(max_calls=100)
+    box.add(*[job("few") for _ in range(15)])
+    assert len(box.add(job("long", 10_000), job("long", 10_000))) == 2

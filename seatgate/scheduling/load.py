@@ -4,6 +4,7 @@ from collections import Counter
 
 from seatgate.scheduling.capacity import Capacity
 from seatgate.scheduling.jobs import Attempt, Job
+from seatgate.scheduling.long_calls import LongCalls
 
 # Inside vLLM a lighter key counts as this, or its calls could be overtaken until they time out.
 MIN_PRIORITY_WEIGHT = 0.25
@@ -35,6 +36,7 @@ class Load:
         self.tokens = 0
         self.peak_calls = 0  # since the peaks were last reset
         self.busy = BusyClock()
+        self.long_calls = LongCalls()
         self.silent_seconds = 0.0  # with calls in flight, since the last answer
         self.late = False  # it has been silent for unusually long, though not yet stuck
         self._cost_by_key: Counter[str] = Counter()
@@ -68,6 +70,7 @@ class Load:
         self._cost_by_key[job.key] += job.cost
         self.peak_calls = max(self.peak_calls, len(self.attempts))
         self.busy.count(1, now)
+        self.long_calls.started(job, now)
         self.capacity.add(job.call, job.key, now)
 
     def release(self, attempt: Attempt, now: float, *, answered: bool) -> None:
@@ -79,6 +82,7 @@ class Load:
         if not self._cost_by_key[job.key]:
             del self._cost_by_key[job.key]
         self.busy.count(-1, now)
+        self.long_calls.ended(job, now)
         self.capacity.release(job.call, job.key, now, answered)
         if answered:
             self.silent_seconds = 0.0

@@ -51,7 +51,7 @@ class Schedule:
     def grants(self, fleet: FleetState, now: float) -> Iterator[Attempt]:
         """Start every job that may start."""
         while self.queue:
-            grant = self._next(fleet)
+            grant = self._next(fleet, now)
             if grant is None:
                 return
             yield self._start(*grant, fleet, now)
@@ -63,7 +63,7 @@ class Schedule:
         attempt.replica.busy = bool(load.attempts)
         attempt.job.attempt = None
 
-    def _next(self, fleet: FleetState) -> tuple[Job, Replica] | None:
+    def _next(self, fleet: FleetState, now: float) -> tuple[Job, Replica] | None:
         # Nobody overtakes a job on a replica that it waits for, or small calls would starve it.
         taken: set[Replica] = set()
         full_models: set[Model] = set()
@@ -76,12 +76,17 @@ class Schedule:
                         break  # the retries, which may go elsewhere, are at the line's front
                     continue
                 wanted = [each for each in self._punctual(job, fleet) if each not in taken]
+                allowed = [
+                    each for each in wanted if not self.load(each).long_calls.must_wait(job, now)
+                ]
                 fitting = [
-                    each for each in wanted if self.load(each).capacity.fits(job.call, job.key)
+                    each for each in allowed if self.load(each).capacity.fits(job.call, job.key)
                 ]
                 if fitting:
                     return job, self._choose(job, fitting)
-                taken.update(wanted)
+                taken.update(allowed)
+                if allowed != wanted:
+                    break  # its key gives way for a while, and holds up no other
                 if not job.failed_on:
                     full_models.add(job.model)
         return None
