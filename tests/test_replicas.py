@@ -343,3 +343,16 @@ def test_the_cap_leaves_the_room_that_the_shim_needs(rigs, shim_health, cap):
     rig = rigs(vllm={"max_model_len": 8192})
     rig.shim.script("/health", times=None, edit=lambda reply: reply | shim_health)
     eventually(lambda: rig.health()["cap_tokens"] == cap)
+
+
+def test_answers_between_a_replicas_faults_keep_it_in_service(rigs):
+    rig = rigs(replicas=2)
+    first, _ = rig.services.registry.state.replicas
+    for index in range(health.FAULTS_TO_EJECT + 1):
+        eventually(lambda: not first.health.suspect)
+        for answered in range(4):
+            assert rig.post(ASK, questions(1, f"{index} {answered}")).ok
+        rig.shim.script(ASK, status=502)
+        assert rig.post(ASK, questions(1, f"{index}")).ok
+    assert rig.snapshot()["replicas"]["r0"]["failed_calls"] == health.FAULTS_TO_EJECT + 1
+    assert first.health.returns == 1 and rig.healthy() == [True, True]
