@@ -39,13 +39,13 @@ class Tokenizers:
         while True:
             fleet = self._registry.state
             serving = fleet.serving(model)
-            # A suspect is not counted on, so when all are slow, the last one tried gets time.
-            other_models = bool(fleet.models.keys() - serving - fleet.suspects)
+            others = [replica for replica in fleet.models if replica not in serving]
             untried = [replica for replica in serving if replica not in tried]
             if not untried:
-                raise _refusal(error, len(fleet.models) > len(serving)) if serving else no_replica()
+                raise _refusal(error, bool(others)) if serving else no_replica()
             allowed = self._seconds
-            if len(untried) > 1 or other_models:
+            # A suspect is not counted on, so when all are slow, the last one tried gets time.
+            if len(untried) > 1 or not fleet.suspects.issuperset(others):
                 allowed = min(allowed, _usual_limit(prompt))
             callers_time = max(MIN_TOKENIZE_SECONDS, deadline - time.monotonic())
             replica = self._take_idlest(fleet.preferred(untried))

@@ -45,9 +45,13 @@ class CountLimiter:
     def permit(self, caller: Caller, size: int) -> Iterator[None]:
         permit = _Permit(caller, size)
         with self._lock:
-            self._costly.seen(caller.key, time.monotonic())
-            self._queue.push(caller.key, permit)
-            self._grant_locked()
+            now = time.monotonic()
+            self._costly.seen(caller.key, now)
+            if not self._queue and self._fits_locked(permit) and self._may_go_locked(permit, now):
+                self._start_locked(permit)
+            else:
+                self._queue.push(caller.key, permit)
+                self._grant_locked()
             must_wait = not permit.granted
         processor_before = time.thread_time()
         try:
@@ -100,23 +104,27 @@ class CountLimiter:
             self._grant_locked()
 
     def _grant_locked(self) -> None:
-        while self._queue and self._permits < MAX_PERMITS:
-            permit = self._next_locked()
+        while self._queue:
+            now = time.monotonic()
+            heads = (line[0] for line in self._queue.lines())
+            permit = next((head for head in heads if self._may_go_locked(head, now)), None)
             # Nobody overtakes one that does not fit, or small requests would starve it.
-            if permit is None or self._bytes + permit.load > MAX_BYTES:
+            if permit is None or not self._fits_locked(permit):
                 return
             caller = permit.caller
             self._queue.serve(caller.key, permit, (BASE_BYTES + permit.size) / caller.weight)
-            self._permits += 1
-            self._permits_by_key[caller.key] += 1
-            self._bytes += permit.load
-            permit.granted = True
+            self._start_locked(permit)
             caller.wake()
 
-    def _next_locked(self) -> _Permit | None:
-        now = time.monotonic()
-        for line in self._queue.lines():
-            key = line[0].caller.key
-            if not self._costly.must_wait(key, self._permits_by_key[key], now):
-                return line[0]
-        return None
+    def _may_go_locked(self, permit: _Permit, now: float) -> bool:
+        key = permit.caller.key
+        return not self._costly.must_wait(key, self._permits_by_key.get(key, 0), now)
+
+    def _fits_locked(self, permit: _Permit) -> bool:
+        return self._permits < MAX_PERMITS and self._bytes + permit.load <= MAX_BYTES
+
+    def _start_locked(self, permit: _Permit) -> None:
+        self._permits += 1
+        self._permits_by_key[permit.caller.key] += 1
+        self._bytes += permit.load
+        permit.granted = True

@@ -41,6 +41,8 @@ class FairQueue(Generic[Item]):
 
     def lines(self) -> list[deque[Item]]:
         """The most deserving first. In a tie the shorter line wins."""
+        if len(self._lines) == 1:
+            return list(self._lines.values())
         keys = sorted(self._lines, key=lambda key: (self._served[key], len(self._lines[key])))
         return [self._lines[key] for key in keys]
 

@@ -1,7 +1,5 @@
 """A job's life: queued, sent, retried, finished and paid for. The dispatcher holds the lock."""
 
-from functools import partial
-
 from seatgate.admission.call import Call
 from seatgate.admission.model import Model
 from seatgate.backend.fleet import FleetState
@@ -23,15 +21,16 @@ class JobTracker:
         self, calls: list[Call], model: Model, caller: Caller, payer: Payer, now: float
     ) -> Submission:
         """Hold the tokens of the calls that are new and queue them, all or none."""
-        find = partial(self._shared.find, caller.key, model)
-        new_calls = {call.identity: call for call in calls if find(call) is None}
+        found = [self._shared.find(caller.key, model, call) for call in calls]
+        new_calls = {call.identity: call for call, job in zip(calls, found, strict=True) if not job}
         payer.hold(sum(call.size.work for call in new_calls.values()))
         siblings = Siblings()
-        for call in new_calls.values():
-            job = Job(call, model, caller.key, caller.weight, payer, siblings)
+        new_jobs = {}
+        for identity, call in new_calls.items():
+            job = new_jobs[identity] = Job(call, model, caller.key, caller.weight, payer, siblings)
             self._shared.add(job)
             self._schedule.add(job)
-        jobs = list(filter(None, map(find, calls)))
+        jobs = [job or new_jobs[call.identity] for call, job in zip(calls, found, strict=True)]
         submission = Submission(caller, jobs, len(calls) - len(new_calls), now)
         for job in jobs:
             job.submissions.add(submission)

@@ -71,7 +71,7 @@ class Schedule:
             for job in line:
                 if not job.submissions:  # it only keeps its place for a retry
                     continue
-                if not job.failed_on and job.model in full_models:
+                if full_models and not job.failed_on and job.model in full_models:
                     if full_models.issuperset(fleet.models.values()):
                         break  # the retries, which may go elsewhere, are at the line's front
                     continue
