@@ -128,6 +128,12 @@ def test_an_answer_between_two_slow_probes_breaks_the_row(health):
     assert health.problem is None
 
 
+@pytest.mark.parametrize(("slow", "until"), [(True, 70), (False, 10)])
+def test_only_a_slow_replica_must_prove_its_speed_and_only_for_a_while(health, slow, until):
+    health.eject("why", 10, slow=slow)
+    assert health.must_be_quick_until == until
+
+
 def test_an_outage_cuts_a_cool_down_short(health):
     health.needed(10)
     assert not health.suspect

@@ -15,6 +15,8 @@ FAULTS_TO_EJECT = 5  # of the recent calls
 COOL_DOWN_SECONDS = 2.0  # doubles with each ejection in a row
 MAX_COOL_DOWN_SECONDS = 30.0
 URGENT_TEST_SECONDS = 0.5
+# A test call is also slow while the gateway itself is busy, so it holds a replica out only so long.
+MUST_BE_QUICK_SECONDS = 60.0
 FORGIVEN_SECONDS = 60.0  # this long in service ends a row of ejections
 
 
@@ -41,6 +43,7 @@ class Health:
     returns: int = 0  # how often it has entered service
     last_answer: float = float("-inf")
     last_cleared: float = float("-inf")  # by a test call
+    must_be_quick_until: float = float("-inf")  # after an ejection for slowness
     failed_calls: int = 0
     _misses: int = 0
     _faults: deque[bool] = field(default_factory=lambda: deque(maxlen=RECENT_CALLS))
@@ -99,7 +102,7 @@ class Health:
         if sum(self._faults) >= FAULTS_TO_EJECT:
             self.eject("calls fail here that another replica answers", now)
 
-    def eject(self, why: str, now: float) -> None:
+    def eject(self, why: str, now: float, *, slow: bool = False) -> None:
         if self.ejected or self.down:
             return
         if now - self._ejection_ended > FORGIVEN_SECONDS:
@@ -107,6 +110,7 @@ class Health:
         else:
             self._cool_down = min(2 * self._cool_down, MAX_COOL_DOWN_SECONDS)
         self.ejected = why
+        self.must_be_quick_until = now + MUST_BE_QUICK_SECONDS if slow else now
         self.test_at = now + self._cool_down
         self._faults.clear()
 

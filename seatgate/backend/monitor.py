@@ -213,7 +213,8 @@ class Monitor:
             only_busy = error.timed_out and replica.health.last_answer > started
             failure = None if only_busy else str(error)
         else:
-            if peers and replica.health.ejected:  # so it is idle, as at its first test call
+            # An ejected replica is idle, as it was at its first test call.
+            if peers and replica.health.ejected and started < replica.health.must_be_quick_until:
                 usual = min(each.pace.idle_test_seconds for each in (replica, *peers))
                 failure = "it is much slower than before" if is_slow(seconds, usual) else None
         with self._changing(replica) as health:

@@ -75,14 +75,14 @@ class Outliers:
                     health.blame(time.monotonic())
 
     def slow(self, replica: Replica) -> None:
-        self._eject_or_doubt(replica, "it is much slower than the other replicas")
+        self._eject_or_doubt(replica, "it is much slower than the other replicas", slow=True)
 
     def stuck(self, replica: Replica) -> None:
         self._eject_or_doubt(replica, "it has stopped answering calls")
 
-    def _eject_or_doubt(self, replica: Replica, why: str) -> None:
+    def _eject_or_doubt(self, replica: Replica, why: str, *, slow: bool = False) -> None:
         with self._registry.changing(replica) as health:
             if self._registry.state.peers(replica):
-                health.eject(why, time.monotonic())
+                health.eject(why, time.monotonic(), slow=slow)
             else:
                 health.doubt(time.monotonic())
